@@ -1,0 +1,26 @@
+"""Automatic sharding for JAX: replace `@jax.jit` with `@jaxshard.autoshard`."""
+
+from ._errors import MemoryBudgetError, PlanError, ShardingWarning
+from ._machine.hardware import Hardware
+from ._plan.plan import Plan
+from ._plan.records import Collective, PlannedArray, Stage
+from ._runtime.function import ShardedFunction, autoshard
+from ._runtime.hosts import global_batch
+from ._runtime.verify import Verification
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Collective",
+    "Hardware",
+    "MemoryBudgetError",
+    "Plan",
+    "PlanError",
+    "PlannedArray",
+    "ShardedFunction",
+    "ShardingWarning",
+    "Stage",
+    "Verification",
+    "autoshard",
+    "global_batch",
+]

@@ -1,0 +1,37 @@
+"""What jaxshard raises and warns."""
+
+import inspect
+import warnings
+from pathlib import Path
+from typing import Any
+
+
+class MemoryBudgetError(ValueError):
+    """No plan fits the memory budget.
+
+    Attributes:
+        minimum_bytes: A budget per device that the planner can meet.
+    """
+
+    def __init__(self, message: str, minimum_bytes: int) -> None:
+        super().__init__(message)
+        self.minimum_bytes = minimum_bytes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.minimum_bytes)
+
+
+class PlanError(ValueError):
+    """A plan cannot be read, or does not belong to the program that it was given to."""
+
+
+class ShardingWarning(UserWarning):
+    """The call is correct, but may be slower or larger than you expect."""
+
+
+def warn(message: str) -> None:
+    """Issues a `ShardingWarning` at the line that called into jaxshard."""
+    package, level, frame = str(Path(__file__).parent), 1, inspect.currentframe()
+    while frame is not None and frame.f_code.co_filename.startswith(package):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, ShardingWarning, stacklevel=level)

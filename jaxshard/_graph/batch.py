@@ -1,0 +1,47 @@
+"""Finds which dimension of each value descends from the batch. It informs people, not the plan."""
+
+from collections import Counter
+
+import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from .records import Graph, Kind, Role
+
+
+def batch_dimensions(graph: Graph) -> list[int | None]:
+    """Dimensions that share a factor of some op are one family. The batch is the family that
+    leads an argument which is not carried state, and that the most matmuls keep apart."""
+    starts = np.cumsum([0, *(len(tensor.shape) for tensor in graph.tensors)]).tolist()
+    is_constant = [graph.ops[op].kind is Kind.CONSTANT for op in graph.producers()]
+    pairs, kept_by_matmuls = [(0, 0)], []
+    for op in graph.ops:
+        if op.kind is Kind.BROADCAST and not graph.tensors[op.operands[0]].shape:
+            is_constant[op.results[0]] = True  # Unrelated ops may share one.
+        first_seen: dict[int, int] = {}
+        for value, dims in zip(op.operands + op.results, op.rule.operands + op.rule.results):
+            for dim, factors in enumerate(dims):
+                if factors and not is_constant[value] and graph.tensors[value].shape[dim] > 1:
+                    node = starts[value] + dim
+                    pairs.append((first_seen.setdefault(factors[0], node), node))
+        if op.kind is Kind.MATMUL:
+            kept_by_matmuls += [
+                n for f, n in first_seen.items() if op.rule.factors[f].role is Role.PARALLEL
+            ]
+
+    size = starts[-1] + 1
+    adjacency = coo_array((np.ones(len(pairs)), np.array(pairs).T), shape=(size, size))
+    families = connected_components(adjacency, directed=False)[1].tolist()
+    carried = {value for index in graph.results for value in graph.ops[index].operands[1:]}
+    leading = [a.value for a in graph.arguments if graph.tensors[a.value].shape]
+    candidates = [families[starts[value]] for value in leading if value not in carried]
+    matmuls, members = Counter(families[node] for node in kept_by_matmuls), Counter(families)
+    batch = max(
+        candidates or [families[starts[value]] for value in leading],
+        key=lambda family: (matmuls[family], members[family]),
+        default=None,
+    )
+    return [
+        dims.index(batch) if batch in (dims := families[start:stop]) else None
+        for start, stop in zip(starts, starts[1:])
+    ]

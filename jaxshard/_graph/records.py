@@ -1,0 +1,151 @@
+"""A program is a list of ops over numbered values, and each op has an einsum-like rule.
+
+Control flow is flattened. A loop is an `ENTER` for each carry, then its condition and body, then
+a `STORE` back into each carry that changes, then an `ALIAS` for each result. The branches of a
+conditional follow one another and `STORE` into its results.
+"""
+
+import enum
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+Spec = tuple[tuple[str, ...], ...]
+"""For each dimension, the mesh axes that split it, major first."""
+
+Pin = tuple[tuple[str, ...] | None, ...]
+"""A `Spec` that the user asked for, with `None` for each dimension left to the planner."""
+
+Dims = tuple[tuple[int, ...], ...]
+"""For each dimension of a tensor, the factors that it is the product of, major first."""
+
+
+class Tensor(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
+    element_bytes: float
+
+    @property
+    def bytes(self) -> float:
+        return math.prod(self.shape) * self.element_bytes
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{','.join(map(str, self.shape))}]"
+
+
+class Role(enum.IntEnum):
+    """What splitting a factor across devices means."""
+
+    PARALLEL = enum.auto()  # each device computes its own part of the result
+    REDUCED = enum.auto()  # each device computes a partial sum of the result
+    WHOLE = enum.auto()  # it cannot be split
+
+
+class Factor(NamedTuple):
+    size: int
+    role: Role
+    halo: int = 0
+    """The rows of the first operand that a shard needs from its neighbours."""
+
+
+class Rule(NamedTuple):
+    """An op's loop nest: `ij,jk->ik` has the factors `i`, `j` (reduced) and `k`."""
+
+    factors: tuple[Factor, ...]
+    operands: tuple[Dims, ...]
+    results: tuple[Dims, ...]
+    manual: bool = False
+    """XLA would gather the operands, so the op must be wrapped to run shard by shard."""
+
+    @classmethod
+    def elementwise(cls, operands: tuple[Tensor, ...], results: tuple[Tensor, ...]) -> "Rule":
+        shape = (*results, *operands)[0].shape
+        dims = tuple((factor,) for factor in range(len(shape)))
+        return cls(
+            tuple(Factor(size, Role.PARALLEL) for size in shape),
+            tuple(dims if tensor.shape else () for tensor in operands),
+            (dims,) * len(results),
+        )
+
+    @classmethod
+    def replicated(cls, operands: tuple[Tensor, ...], results: tuple[Tensor, ...]) -> "Rule":
+        return cls(
+            (),
+            tuple(((),) * len(tensor.shape) for tensor in operands),
+            tuple(((),) * len(tensor.shape) for tensor in results),
+        )
+
+
+class Kind(enum.IntEnum):
+    """The families of ops that behave alike in fusion, time and memory."""
+
+    ARGUMENT = enum.auto()
+    CONSTANT = enum.auto()  # can be made in any layout at no cost: a splat, an iota
+    LITERAL = enum.auto()  # a table stored in the program
+    ELEMENTWISE = enum.auto()
+    BROADCAST = enum.auto()
+    VIEW = enum.auto()  # reindexes its operand: reshape, transpose, slice
+    COPY = enum.auto()  # moves elements about: concatenate, pad, gather
+    UPDATE = enum.auto()  # writes into its first operand: update slice, scatter
+    REDUCE = enum.auto()
+    MATMUL = enum.auto()  # dot and convolution
+    KERNEL = enum.auto()  # fuses with nothing: sort, FFT, custom calls
+    PIN = enum.auto()  # the user's sharding constraint
+    ALIAS = enum.auto()  # a new name for a stored value: a barrier, a loop's result
+    ENTER = enum.auto()  # starts a loop's carry from its operand
+    SLOT = enum.auto()  # an empty buffer for later stores
+    STORE = enum.auto()  # copies its first operand into its second
+    RESULT = enum.auto()  # returns its first operand, laid out as its second if it has one
+
+
+class Op(NamedTuple):
+    name: str
+    kind: Kind
+    operands: tuple[int, ...]
+    results: tuple[int, ...]
+    rule: Rule
+    source: str
+    """The user's file and line."""
+    repeats: float
+    """How often it runs in one call."""
+    pin: Pin | None = None
+
+
+class Region(NamedTuple):
+    """The ops `start:stop` are a loop or a branch, which runs `trips` times on each visit."""
+
+    start: int
+    stop: int
+    trips: float
+
+
+class Argument(NamedTuple):
+    path: str
+    value: int
+    donated: bool
+
+
+@dataclass(frozen=True)
+class Graph:
+    ops: tuple[Op, ...]
+    tensors: tuple[Tensor, ...]
+    """The type of each value."""
+    regions: tuple[Region, ...]
+    arguments: tuple[Argument, ...]
+    results: tuple[int, ...]
+    """The `RESULT` op of each leaf that the function returns."""
+    notes: tuple[str, ...]
+    """What could not be read exactly, for the plan to pass on."""
+    fingerprint: str
+
+    def users(self) -> list[list[int]]:
+        """The ops that take each value, once for each time that they do."""
+        users: list[list[int]] = [[] for _ in self.tensors]
+        for index, op in enumerate(self.ops):
+            for value in op.operands:
+                users[value].append(index)
+        return users
+
+    def producers(self) -> list[int]:
+        """The op that defines each value."""
+        return [index for index, op in enumerate(self.ops) for _ in op.results]

@@ -1,0 +1,80 @@
+"""The two trips through MLIR: one to read the program, and one to write the plan into it."""
+
+from collections.abc import Sequence
+
+import jax
+from jaxlib.mlir import ir
+
+from .._errors import PlanError
+from .._graph.annotations import Annotations
+from .._graph.records import Graph, Spec
+from .annotate import annotate
+from .normalize import normalize, run_passes
+from .program import Leaf, Program
+from .reader import read
+from .shardings import AnyMesh
+
+_MODULE_PREFIX = "autoshard_"
+
+
+def lower_unplanned(program: Program, mesh: AnyMesh, platform: str) -> jax.stages.Lowered:
+    """The ops do not depend on the shape of `mesh`, unless the program names it."""
+
+    def specs(leaves: Sequence[Leaf]) -> list[Spec]:
+        return [tuple(axes or () for axes in leaf.pin or ()) for leaf in leaves]
+
+    return program.lower(mesh, platform, specs(program.arguments), specs(program.results))
+
+
+def read_graph(lowered: jax.stages.Lowered, program: Program) -> Graph:
+    """Uses up `lowered`."""
+    module = _module(lowered)
+    with module.context:
+        main = normalize(module)
+        run_passes(module, "func.func(sdy-populate-op-sharding-rules)")
+        return read(main, program)[0]
+
+
+def write_annotations(
+    lowered: jax.stages.Lowered, program: Program, annotations: Annotations, mesh: AnyMesh
+) -> None:
+    """Edits the module that `lowered` will compile."""
+    module = _module(lowered)
+    with module.context:
+        main = normalize(module)
+        graph, sites = read(main, program)
+        if graph.fingerprint != annotations.fingerprint:
+            raise PlanError(
+                f"The plan is for another program than {program.name}: the arguments match, but "
+                "the operations differ. The code, the platform or the version of JAX has changed. "
+                "Pass the plan as like= in place of plan=, to keep its mesh and its arguments' "
+                "shardings and plan the rest again."
+            )
+        if mesh.size > 1:
+            annotate(main, sites, annotations, dict(mesh.shape))
+        name = ir.StringAttr(module.attributes["sym_name"]).value.removeprefix("jit_")
+        module.attributes["sym_name"] = ir.StringAttr.get(_MODULE_PREFIX + name)
+    _check_is_live(ir.StringAttr(_module(lowered).attributes["sym_name"]).value)
+
+
+def compile_annotated(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+    compiled = lowered.compile()
+    if (executable := compiled.runtime_executable()) is not None:
+        for module in executable.hlo_modules():
+            _check_is_live(module.name)
+    return compiled
+
+
+def _module(lowered: jax.stages.Lowered) -> ir.Operation:
+    module = lowered.compiler_ir()
+    assert module is not None
+    return module.operation
+
+
+def _check_is_live(module_name: str) -> None:
+    """That JAX compiles the module that `compiler_ir` returns is true, but not documented."""
+    if not module_name.startswith(_MODULE_PREFIX):
+        raise RuntimeError(
+            f"JAX {jax.__version__} ignores edits to a lowered module, so the plan would be lost. "
+            "Use a newer jaxshard or an older JAX."
+        )

@@ -1,0 +1,48 @@
+"""Finds the user's line in the traceback that JAX attaches to each op."""
+
+import site
+import sysconfig
+from collections.abc import Iterator
+from pathlib import Path
+
+from jaxlib.mlir import ir
+
+_OWN_FOLDER = str(Path(__file__).parents[1])
+_LIBRARY_FOLDERS = (
+    sysconfig.get_path("stdlib"),
+    site.getusersitepackages(),
+    *site.getsitepackages(),
+)
+
+
+def source_line(location: ir.Location) -> str:
+    """The innermost frame outside installed libraries, else the innermost of all, else ""."""
+    innermost = ""
+    for file, line in _frames(location):
+        if file.startswith(_OWN_FOLDER):
+            break  # The frames beyond are those that called the planner.
+        text = f"{Path(file).name}:{line}"
+        if not file.startswith(_LIBRARY_FOLDERS):
+            return text
+        innermost = innermost or text
+    return innermost
+
+
+def op_name(location: ir.Location) -> str:
+    """JAX's name for an op, such as "jit(step)/while/body/add"."""
+    return location.name_str if isinstance(location, ir.NameLoc) else ""
+
+
+def traceback(location: ir.Location) -> ir.Location | None:
+    child = location.child_loc if isinstance(location, ir.NameLoc) else location
+    return None if isinstance(child, ir.UnknownLoc) else child
+
+
+def _frames(location: ir.Location) -> Iterator[tuple[str, int]]:
+    if isinstance(location, ir.FileLineColLoc):
+        yield location.filename, location.start_line
+    elif isinstance(location, ir.NameLoc):
+        yield from _frames(location.child_loc)
+    elif isinstance(location, ir.CallSiteLoc):
+        yield from _frames(location.callee)
+        yield from _frames(location.caller)

@@ -1,0 +1,121 @@
+"""The ways to lay a logical mesh over a machine."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from .hardware import Hardware
+from .network import CollectiveKind, Network
+
+AXIS_NAMES = ("x", "y", "z")
+
+Blocks = tuple[tuple[int, ...], ...]
+"""Nested blocks of the physical grid, outermost first: each one's extent in each grid dimension."""
+
+
+@dataclass(frozen=True)
+class MeshLayout:
+    names: tuple[str, ...]
+    sizes: tuple[int, ...]
+    order: tuple[int, ...]
+    """The machine's devices, by index, in the mesh's row-major order."""
+
+    @property
+    def device_count(self) -> int:
+        return math.prod(self.sizes)
+
+    def reversed(self) -> "MeshLayout":
+        """The same groups of devices, with the minor axis made major."""
+        order = np.reshape(self.order, self.sizes).T.ravel().tolist()
+        return MeshLayout(self.names, self.sizes[::-1], tuple(order))
+
+    def __str__(self) -> str:
+        return " ".join(f"{name}={size}" for name, size in zip(self.names, self.sizes))
+
+
+@dataclass(frozen=True, eq=False)
+class Topology:
+    hardware: Hardware
+    coordinates: np.ndarray
+    """For each device: its node, then its place in the node."""
+
+    def __len__(self) -> int:
+        return len(self.coordinates)
+
+    def network(self, mesh: MeshLayout, axes: tuple[str, ...]) -> Network:
+        """The network over `axes` of `mesh`, in that order. The other axes must be of size 1."""
+        placed = self.coordinates[list(mesh.order)].reshape(*mesh.sizes, -1)
+        moved = np.moveaxis(placed, [mesh.names.index(name) for name in axes], range(len(axes)))
+        return Network(self.hardware, moved.reshape(*moved.shape[: len(axes)], -1))
+
+    def grid(self) -> np.ndarray:
+        """The devices by position; in a line, if they do not fill a box."""
+        order = np.lexsort(self.coordinates.T[::-1])
+        shape = [len(np.unique(column)) for column in self.coordinates.T]
+        fills_box = math.prod(shape) == len(np.unique(self.coordinates, axis=0)) == len(self)
+        return order.reshape([n for n in shape if n > 1] or [1]) if fills_box else order
+
+    def meshes(self, rank: int) -> list[MeshLayout]:
+        """The meshes of `rank` axes that differ in some collective's cost."""
+        return self._distinct(self._nested(rank))
+
+    def refinements(self, mesh: MeshLayout) -> list[MeshLayout]:
+        """The meshes of three axes that can do all that `mesh` can, the most even first."""
+        finer = (
+            candidate
+            for candidate in self._nested(3)
+            if _groups(mesh, 1)
+            <= _groups(candidate, 1) | _groups(candidate, 2) | _groups(candidate, 3)
+        )
+        return sorted(self._distinct(finer), key=lambda candidate: max(candidate.sizes))
+
+    def _nested(self, rank: int) -> Iterator[MeshLayout]:
+        grid = self.grid()
+        for blocks in _nestings(grid.shape, rank):
+            if rank == 1 or all(math.prod(block) > 1 for block in blocks):
+                yield _mesh(grid, blocks)
+
+    def _distinct(self, meshes: Iterable[MeshLayout]) -> list[MeshLayout]:
+        distinct: dict[tuple, MeshLayout] = {}
+        for mesh in meshes:
+            distinct.setdefault(tuple(sorted(self._axis_costs(mesh))), mesh)
+        return list(distinct.values())
+
+    def _axis_costs(self, mesh: MeshLayout) -> list[tuple[float, ...]]:
+        """For each axis: its size, and seconds per byte to reduce-scatter and to transpose."""
+        network = self.network(mesh, mesh.names)
+        kinds = CollectiveKind.REDUCE_SCATTER, CollectiveKind.ALL_TO_ALL
+        return [
+            (size, *(network.price(kind, (axis,)).seconds_per_byte for kind in kinds))
+            for axis, size in enumerate(mesh.sizes)
+        ]
+
+
+def _groups(mesh: MeshLayout, count: int) -> set[frozenset[int]]:
+    """The first device's group over each set of `count` axes."""
+    devices, axes = np.reshape(mesh.order, mesh.sizes), range(len(mesh.sizes))
+    return {
+        frozenset(devices[tuple(slice(None) if axis in chosen else 0 for axis in axes)].flat)
+        for chosen in itertools.combinations(axes, count)
+    }
+
+
+def _nestings(shape: tuple[int, ...], depth: int) -> Iterator[Blocks]:
+    if depth == 1:
+        yield (shape,)
+        return
+    divisors = [[d for d in range(1, size + 1) if size % d == 0] for size in shape]
+    for inner in itertools.product(*divisors):
+        for outer in _nestings(tuple(size // d for size, d in zip(shape, inner)), depth - 1):
+            yield (*outer, inner)
+
+
+def _mesh(grid: np.ndarray, blocks: Blocks) -> MeshLayout:
+    depth = len(blocks)
+    split = grid.reshape([block[dim] for dim in range(grid.ndim) for block in blocks])
+    by_block = [dim * depth + level for level in range(depth) for dim in range(grid.ndim)]
+    order = tuple(split.transpose(by_block).ravel().tolist())
+    return MeshLayout(AXIS_NAMES[:depth], tuple(math.prod(block) for block in blocks), order)

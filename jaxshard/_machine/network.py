@@ -1,0 +1,113 @@
+"""What a collective costs over some axes of a mesh, from where its devices sit."""
+
+import enum
+from typing import NamedTuple
+
+import numpy as np
+
+from .hardware import Hardware
+
+
+class CollectiveKind(enum.StrEnum):
+    ALL_GATHER = "all-gather"
+    REDUCE_SCATTER = "reduce-scatter"
+    ALL_REDUCE = "all-reduce"
+    ALL_TO_ALL = "all-to-all"
+    PERMUTE = "collective-permute"
+
+
+class Price(NamedTuple):
+    latency: float
+    seconds_per_byte: float
+    """For each byte that one device puts in."""
+
+    def seconds(self, local_bytes: float) -> float:
+        return self.latency + self.seconds_per_byte * local_bytes
+
+
+class _Line(NamedTuple):
+    """A group's members along one axis of a torus."""
+
+    members: int
+    bandwidth: float
+    is_ring: bool
+
+    @property
+    def hops(self) -> int:
+        return self.members // 2 if self.is_ring else self.members - 1
+
+
+class Network:
+    def __init__(self, hardware: Hardware, coordinates: np.ndarray) -> None:
+        """`coordinates[i, j, ...]` is the node of that device of the mesh, then its place there."""
+        self.hardware = hardware
+        self.sizes: tuple[int, ...] = coordinates.shape[:-1]
+        self._coordinates = coordinates
+        self._prices: dict[tuple[CollectiveKind, tuple[int, ...]], Price] = {}
+
+    def price(self, kind: CollectiveKind, axes: tuple[int, ...]) -> Price:
+        key = kind, axes
+        if key not in self._prices:
+            corner = tuple(slice(None) if axis in axes else 0 for axis in range(len(self.sizes)))
+            group = self._coordinates[corner].reshape(-1, self._coordinates.shape[-1])
+            self._prices[key] = self._price(kind, group)
+        return self._prices[key]
+
+    def _price(self, kind: CollectiveKind, group: np.ndarray) -> Price:
+        if kind in (CollectiveKind.ALL_GATHER, CollectiveKind.ALL_REDUCE):
+            # A gather is a reduce-scatter run backwards, and an all-reduce is one of each.
+            latency, per_byte = self._price(CollectiveKind.REDUCE_SCATTER, group)
+            if kind is CollectiveKind.ALL_GATHER:
+                return Price(latency, per_byte * len(group))
+            return Price(2 * latency, 2 * per_byte)
+        neighbours = group[group[:, 0] == group[0, 0], 1:]
+        within = self._within_node(kind, neighbours) if len(neighbours) > 1 else Price(0, 0)
+        nodes = len(group) / len(neighbours)
+        if nodes == 1:
+            return within
+        # The links inside nodes and the network between them work at the same time.
+        share = {
+            CollectiveKind.REDUCE_SCATTER: (1 - 1 / nodes) / len(neighbours),
+            CollectiveKind.ALL_TO_ALL: 1 - 1 / nodes,
+            CollectiveKind.PERMUTE: 1,
+        }[kind]
+        assert self.hardware.network_bandwidth is not None
+        return Price(
+            max(within.latency, self.hardware.network_latency),
+            max(within.seconds_per_byte, share / self.hardware.network_bandwidth),
+        )
+
+    def _within_node(self, kind: CollectiveKind, places: np.ndarray) -> Price:
+        hardware, others = self.hardware, 1 - 1 / len(places)
+        if hardware.torus is None:
+            share = 1 if kind is CollectiveKind.PERMUTE else others
+            return Price(hardware.link_latency, share / hardware.link_bandwidth)
+        lines = self._lines(places)
+        latency = hardware.link_latency * sum(line.hops for line in lines)
+        if kind is CollectiveKind.REDUCE_SCATTER:
+            # Every axis carries a part. A ring's last hop uses one direction only.
+            share = 1 if any(line.is_ring for line in lines) else others
+            return Price(latency, share / sum(line.bandwidth for line in lines))
+        # The narrowest cut bounds these: a quarter of all data crosses it each way in an
+        # all-to-all, and in a permutation as much as half.
+        crossing = 1 / 4 if kind is CollectiveKind.ALL_TO_ALL else 1 / 2
+        return Price(latency, max(crossing * line.members / line.bandwidth for line in lines))
+
+    def _lines(self, places: np.ndarray) -> list[_Line]:
+        torus, lines = self.hardware.torus or (), []
+        wraparound = self.hardware.wraparound or (False,) * len(torus)
+        for column, extent, wraps in zip(places.T, torus, wraparound):
+            members = np.unique(column)
+            if len(members) > 1:
+                stride = int(np.diff(members).min())  # so many groups share each link
+                is_ring = wraps and len(members) * stride == extent
+                bandwidth = self.hardware.link_bandwidth * (2 if is_ring else 1) / stride
+                lines.append(_Line(len(members), bandwidth, is_ring))
+        return lines or [_Line(len(places), self.hardware.link_bandwidth, False)]
+
+    def neighbour_price(self, axes: tuple[int, ...]) -> Price:
+        """A shift by one place along `axes`, as in a halo exchange."""
+        permute = self.price(CollectiveKind.PERMUTE, axes)
+        if self.hardware.torus is None or self.hardware.nodes > 1:
+            return permute
+        return Price(self.hardware.link_latency, 1 / self.hardware.link_bandwidth)

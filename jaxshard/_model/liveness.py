@@ -1,0 +1,161 @@
+"""Lists the buffers that a program holds, and when. Time is the index of an op.
+
+Arguments and results are held throughout; a temporary from its kernel to its last reader.
+In-place updates, loop carries and donated results take over a buffer that is already counted, so
+they cost memory only where a change of layout forces a copy.
+"""
+
+from typing import NamedTuple
+
+from .._graph.records import Graph, Kind, Op
+from .fusion import Fusion
+from .groups import Grouping, Link, Place
+
+_WRITERS = (Kind.STORE, Kind.RESULT)
+
+
+class Buffer(NamedTuple):
+    start: int
+    stop: int
+    place: Place
+    value: int
+    link: int | None = None
+    """If set, the buffer exists only if this link changes the layout. `place` is one of its ends."""
+
+
+def live_buffers(graph: Graph, grouping: Grouping, fusion: Fusion) -> list[Buffer]:
+    return _Liveness(graph, grouping, fusion).buffers()
+
+
+class _Liveness:
+    def __init__(self, graph: Graph, grouping: Grouping, fusion: Fusion) -> None:
+        self.graph, self.grouping, self.fusion = graph, grouping, fusion
+        self.end = len(graph.ops)
+        self.born = graph.producers()
+        self.last_read = self._last_reads()
+        self.donated = {argument.value for argument in graph.arguments if argument.donated}
+        self.overwritten = {op.operands[1] for op in graph.ops if op.kind is Kind.STORE}
+        self.owner = list(range(len(graph.tensors)))
+        """The first value to occupy each value's buffer."""
+        self.held_until = list(self.last_read)
+        """For each value, the last read of it or of a value that takes over its buffer."""
+        self._share_buffers()
+
+    def _last_reads(self) -> list[int]:
+        last = list(self.born)
+        for index, op in enumerate(self.graph.ops):
+            time = self.fusion.kernels[index][-1]
+            for value in op.operands[:1] if op.kind in _WRITERS else op.operands:
+                if time > last[value]:
+                    last[value] = time
+        for region in self.graph.regions:  # What a loop reads from outside, each trip reads again.
+            for op in self.graph.ops[region.start : region.stop]:
+                for value in op.operands:
+                    is_outer = self.born[value] < region.start and not self._is_carry(value)
+                    if is_outer and region.trips > 1:
+                        last[value] = max(last[value], region.stop)
+        return last
+
+    def _is_carry(self, value: int) -> bool:
+        return self.graph.ops[self.born[value]].kind in (Kind.ENTER, Kind.SLOT)
+
+    def _is_argument(self, value: int) -> bool:
+        return self.graph.ops[self.born[value]].kind is Kind.ARGUMENT
+
+    def _share_buffers(self) -> None:
+        for region in self.graph.regions:
+            index = region.start - 1
+            while index >= 0 and self.graph.ops[index].kind is Kind.ENTER:
+                (carry,) = self.graph.ops[index].results
+                self.held_until[carry] = max(self.held_until[carry], region.stop)
+                index -= 1
+        heirs = []
+        for index, op in enumerate(self.graph.ops):
+            if self._works_in_place(index, op):
+                self.owner[op.results[0]] = self.owner[op.operands[0]]
+                heirs.append((op.operands[0], op.results[0]))
+        for value, heir in reversed(heirs):
+            self.held_until[value] = max(self.held_until[value], self.held_until[heir])
+
+    def _works_in_place(self, index: int, op: Op) -> bool:
+        if op.kind not in (Kind.ALIAS, Kind.ENTER, Kind.UPDATE):
+            return False
+        operand = op.operands[0]
+        if not self.fusion.stored[operand]:
+            return False
+        if op.kind is Kind.ALIAS or (
+            op.kind is Kind.ENTER and op.results[0] not in self.overwritten
+        ):
+            return True
+        owner = self.owner[operand]
+        is_writable = not self._is_argument(owner) or owner in self.donated
+        return is_writable and self.last_read[operand] <= index
+
+    def buffers(self) -> list[Buffer]:
+        ops, grouping = self.graph.ops, self.grouping
+        last_links = {use: n for n, link in enumerate(grouping.links) for use in link.uses}
+        buffers, written_in_place = [], set()
+        for index, op in enumerate(ops):
+            if op.kind is Kind.LITERAL:
+                whole = Place(
+                    grouping.members[index].group,
+                    (-1,) * len(grouping.members[index].factors),
+                    self.graph.tensors[op.results[0]],
+                )
+                buffers.append(Buffer(0, self.end, whole, op.results[0]))
+            if op.kind not in _WRITERS:
+                continue
+            value, owner = op.operands[0], self.owner[op.operands[0]]
+            reuses = op.kind is Kind.STORE or (
+                len(op.operands) == 2 and op.operands[1] in self.donated
+            )
+            if not reuses:
+                member = grouping.members[index]
+                output = Place(member.group, member.operands[0], self.graph.tensors[value])
+                buffers.append(Buffer(0, self.end, output, value))
+            if owner not in written_in_place and self._can_be_born_in(op, owner, reuses):
+                written_in_place.add(owner)
+                if (link := last_links.get((index, 0))) is not None:
+                    buffers.append(
+                        Buffer(*self._lifetime(owner), grouping.links[link].source, value, link)
+                    )
+        for value, owner in enumerate(self.owner):
+            if value == owner and self.fusion.stored[value] and value not in written_in_place:
+                place = (grouping.origins if self._is_argument(value) else grouping.homes)[value]
+                buffers.append(Buffer(*self._lifetime(value), place, value))
+        for number, link in enumerate(grouping.links):
+            buffers += self._copies(number, link)
+        return [b for b in buffers if b.place.tensor.bytes and b.start < b.stop]
+
+    def _can_be_born_in(self, writer: Op, owner: int, reuses: bool) -> bool:
+        """Whether a temporary can be computed straight into the buffer that `writer` fills."""
+        if not self.fusion.stored[owner] or self._is_argument(owner):
+            return False
+        if not reuses:
+            return True
+        target = writer.operands[1]
+        return self.born[target] < self.born[owner] and self.last_read[target] <= self.born[owner]
+
+    def _lifetime(self, value: int) -> tuple[int, int]:
+        if self._is_argument(value):
+            return 0, self.end
+        # An elementwise kernel can overwrite an operand that it is the last to read.
+        delay = self.graph.ops[self.born[value]].kind is Kind.ELEMENTWISE
+        return self.born[value] + delay, min(self.end, self.held_until[value] + 1)
+
+    def _copies(self, number: int, link: Link) -> list[Buffer]:
+        ops, value = self.graph.ops, link.value
+        born = self.born[value]
+        is_home_counted = self.fusion.stored[value] and self.owner[value] == value
+        if link.settles and is_home_counted and not self._is_argument(value):
+            return [Buffer(born, born + 1, link.source, value, number)]
+        times = []
+        for user, position in link.uses:
+            op = ops[user]
+            if op.kind not in _WRITERS:
+                times += self.fusion.kernels[user]
+            if position == 0 and op.results and self.owner[op.results[0]] == self.owner[value]:
+                times.append(self.held_until[op.results[0]])
+        if not times:
+            return []
+        return [Buffer(min(times), min(self.end, max(times) + 1), link.target, value, number)]

@@ -1,0 +1,1 @@
+"""The planner's answer as data, and its text and JSON forms."""

@@ -1,0 +1,136 @@
+"""The public `Plan`."""
+
+import html
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+from jax.sharding import AbstractMesh, NamedSharding
+
+from .._errors import PlanError
+from .._lowering.shardings import AnyMesh
+from .._machine.hardware import Hardware
+from .records import Collective, Stage
+
+
+@dataclass(frozen=True)
+class Binding:
+    """What a file cannot hold: the devices, and the shardings in the user's pytrees."""
+
+    mesh: AnyMesh
+    positional: tuple[Any, ...]
+    keywords: dict[str, Any]
+    result: Any
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """How a function is sharded, and what that is expected to cost.
+
+    Attributes:
+        function: The function's name.
+        stages: A plan with no pipeline has one.
+        hardware: The machine that it was priced for.
+        memory_budget: The bytes per device that it had to fit.
+        gap: At most this share of `step_seconds` could be saved by another choice among the
+            strategies and meshes that were searched.
+        timed_out: Whether the time limit ended the search. If not, planning again gives this plan.
+    """
+
+    function: str
+    stages: tuple[Stage, ...]
+    hardware: Hardware
+    memory_budget: int
+    gap: float
+    timed_out: bool
+    _binding: Binding | None = field(default=None, compare=False)
+
+    @property
+    def mesh(self) -> AnyMesh:
+        """An `AbstractMesh` if the machine is not present, or the plan has just been loaded."""
+        if self._binding is not None:
+            return self._binding.mesh
+        layout = self.stages[0]._mesh
+        return AbstractMesh(layout.sizes, layout.names)
+
+    @property
+    def in_shardings(self) -> tuple[Any, ...]:
+        """A pytree of `NamedSharding` for each positional argument; `None` for a static one."""
+        return self._bound().positional
+
+    @property
+    def keyword_shardings(self) -> dict[str, Any]:
+        """The same for the arguments that were passed by keyword."""
+        return dict(self._bound().keywords)
+
+    @property
+    def out_shardings(self) -> Any:
+        """A pytree of `NamedSharding`, shaped like the result."""
+        return self._bound().result
+
+    @property
+    def step_seconds(self) -> float:
+        """The modelled time of one call."""
+        return self.stages[0].step_seconds
+
+    @property
+    def peak_bytes(self) -> int:
+        """The modelled peak memory of one device."""
+        return max(stage.peak_bytes for stage in self.stages)
+
+    @property
+    def collectives(self) -> tuple[Collective, ...]:
+        return tuple(collective for stage in self.stages for collective in stage.collectives)
+
+    def place(self, *args: Any) -> tuple[Any, ...]:
+        """Moves the leading positional arguments to their shardings, once, and returns them."""
+        if isinstance(self.mesh, AbstractMesh) and self._binding is not None:
+            raise PlanError(f"The plan is for {self.hardware.name}, which is not present.")
+        if len(args) > len(self.in_shardings):
+            raise TypeError(f"The plan has {len(self.in_shardings)} arguments, not {len(args)}.")
+
+        def put(sharding: NamedSharding | None, value: Any) -> Any:
+            return value if sharding is None else jax.device_put(value, sharding)
+
+        return tuple(
+            jax.tree.map(put, shardings, argument, is_leaf=lambda entry: entry is None)
+            for shardings, argument in zip(self.in_shardings, args)
+        )
+
+    def explain(self) -> str:
+        """The mesh, each argument's spec, the collectives, the step time and the memory."""
+        from .text import explain
+
+        return explain(self)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the plan as JSON, replacing any earlier file only once that has succeeded."""
+        from .storage import save
+
+        save(self, path)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Plan":
+        """Reads a saved plan. To use it, pass it to `autoshard` as `plan=` or `like=`."""
+        from .storage import load
+
+        return load(path)
+
+    def __str__(self) -> str:
+        return self.explain()
+
+    def __repr__(self) -> str:
+        return f"<Plan of {self.function} on {self.stages[0]._mesh} ({self.hardware.name})>"
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(self.explain())}</pre>"
+
+    def _bound(self) -> Binding:
+        if self._binding is None:
+            raise PlanError(
+                "A plan file holds neither pytrees nor devices. Bind it to them with "
+                "autoshard(function, plan=plan).plan(*args), or read the specs in "
+                "plan.stages[0].arguments."
+            )
+        return self._binding

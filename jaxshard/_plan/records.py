@@ -1,0 +1,83 @@
+"""The parts of a plan. All are immutable, and hold nothing that JSON cannot."""
+
+from dataclasses import dataclass, field
+
+from jax.sharding import PartitionSpec
+
+from .._graph.annotations import Annotations
+from .._graph.records import Spec
+from .._lowering.shardings import partition_spec
+from .._machine.meshes import MeshLayout
+
+
+@dataclass(frozen=True)
+class PlannedArray:
+    """An argument, a result or a temporary, and how it is split.
+
+    Attributes:
+        path: Its place in the arguments, such as "params.layers.wq"; or the op that makes it.
+        axes: For each dimension, the mesh axes that split it, major first.
+        bytes_per_device: The size of a shard, padded as the device stores it.
+    """
+
+    path: str
+    shape: tuple[int, ...]
+    dtype: str
+    axes: Spec
+    bytes_per_device: int
+
+    @property
+    def spec(self) -> PartitionSpec:
+        return partition_spec(self.axes)
+
+
+@dataclass(frozen=True)
+class Collective:
+    """A collective that the plan expects the compiler to emit.
+
+    Attributes:
+        kind: "all-gather", "reduce-scatter", "all-reduce", "all-to-all" or "collective-permute".
+        axes: The mesh axes that it runs over.
+        bytes: The larger of its operand and its result, on one device.
+        count: How often it runs in one call.
+        seconds: The modelled time of one run, whether or not compute hides it.
+        source: The file and line that need it.
+        array: The type of the whole array.
+        before: The array's layout going in, as in `PlannedArray.axes`.
+        after: Its layout coming out.
+    """
+
+    kind: str
+    axes: tuple[str, ...]
+    bytes: int
+    count: float
+    seconds: float
+    source: str
+    array: str
+    before: Spec
+    after: Spec
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One compiled program on one mesh. Times are modelled, and bytes are per device.
+
+    Attributes:
+        arguments: The arguments' arrays, in the order of `jax.tree.leaves`.
+        results: The same of the result.
+        collectives: The costliest first.
+        step_seconds: Compute, and the communication that it does not hide.
+        largest_buffers: The largest of those that are live at the peak.
+        notes: What the planner had to assume or to replicate.
+    """
+
+    arguments: tuple[PlannedArray, ...]
+    results: tuple[PlannedArray, ...]
+    collectives: tuple[Collective, ...]
+    step_seconds: float
+    compute_seconds: float
+    peak_bytes: int
+    largest_buffers: tuple[PlannedArray, ...]
+    notes: tuple[str, ...]
+    _mesh: MeshLayout = field(repr=False)
+    _annotations: Annotations = field(repr=False)

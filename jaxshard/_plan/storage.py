@@ -1,0 +1,151 @@
+"""Plans as JSON. `docs/plans.md` describes the format."""
+
+import dataclasses
+import json
+import os
+import secrets
+import types
+import typing
+from pathlib import Path
+from typing import Any
+
+from .._errors import PlanError
+from .._graph.annotations import Annotations, Chain, Constraint, LocalOp
+from .._graph.records import Spec
+from .plan import Plan
+from .records import Stage
+
+FORMAT, VERSION = "jaxshard-plan", 1
+
+
+def save(plan: Plan, path: str | os.PathLike[str]) -> None:
+    target = Path(path)
+    scratch = target.with_name(f".{target.name}.{secrets.token_hex(4)}")
+    try:
+        scratch.write_text(dumps(plan), encoding="utf-8")
+        scratch.replace(target)
+    except OSError as error:
+        raise type(error)(error.errno, error.strerror, str(target)) from None
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def load(path: str | os.PathLike[str]) -> Plan:
+    return loads(Path(path).read_bytes(), str(path))
+
+
+def dumps(plan: Plan) -> str:
+    return _layout({"format": FORMAT, "version": VERSION, **_encode(plan)}) + "\n"
+
+
+def loads(content: str | bytes, name: str) -> Plan:
+    advice = "Restore the file, or plan again and save it."
+    try:
+        document = json.loads(content)  # Given bytes, this copes with a BOM and with UTF-16.
+    except (ValueError, RecursionError) as error:
+        raise PlanError(f"{name} is cut short or is not JSON: {error}. {advice}") from None
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise PlanError(
+            f'{name} is not a plan: it lacks "format": "{FORMAT}". Plan.save writes one.'
+        )
+    if (version := document.get("version")) != VERSION:
+        raise PlanError(
+            f"{name} is in version {version!r} of the plan format, and this jaxshard reads "
+            f"version {VERSION}. Upgrade jaxshard."
+        )
+    try:
+        plan: Plan = _decode(Plan, document, "plan")
+        if len(plan.stages) != 1:
+            raise ValueError(f"it has {len(plan.stages)} stages, not 1")
+        _check_mesh(plan.stages[0])
+    except ValueError as error:
+        raise PlanError(f"{name} is damaged: {error}. {advice}") from None
+    return plan
+
+
+@dataclasses.dataclass(frozen=True)
+class _StoredAnnotations:
+    """Most constraints repeat a few chains, so each chain is written once."""
+
+    fingerprint: str
+    chains: tuple[Chain, ...]
+    constraints: tuple[int, ...]
+    """Op, operand and chain, over and over."""
+    local_ops: tuple[LocalOp, ...]
+
+    @classmethod
+    def pack(cls, annotations: Annotations) -> "_StoredAnnotations":
+        chains: dict[Chain, int] = {}
+        numbers = tuple(
+            number
+            for op, operand, chain in annotations.constraints
+            for number in (op, operand, chains.setdefault(chain, len(chains)))
+        )
+        return cls(annotations.fingerprint, tuple(chains), numbers, annotations.local_ops)
+
+    def unpack(self) -> Annotations:
+        ops, operands, chains = (self.constraints[i::3] for i in range(3))
+        if len(ops) != len(chains) or not set(chains) <= set(range(len(self.chains))):
+            raise ValueError("its constraints do not match its chains")
+        constraints = map(Constraint, ops, operands, (self.chains[chain] for chain in chains))
+        return Annotations(self.fingerprint, tuple(constraints), self.local_ops)
+
+
+def _stored_fields(record: Any) -> list[str]:
+    if not dataclasses.is_dataclass(record):
+        return list(record._fields)
+    return [field.name for field in dataclasses.fields(record) if field.compare]
+
+
+def _encode(value: Any) -> Any:
+    if isinstance(value, Annotations):
+        value = _StoredAnnotations.pack(value)
+    if dataclasses.is_dataclass(value) or hasattr(value, "_fields"):
+        return {name.lstrip("_"): _encode(getattr(value, name)) for name in _stored_fields(value)}
+    if isinstance(value, tuple):
+        return [_encode(item) for item in value]
+    return value.item() if hasattr(value, "item") else value
+
+
+def _decode(kind: Any, value: Any, where: str) -> Any:
+    """Checks `value` against the type annotation `kind` as it builds it."""
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (types.UnionType, typing.Union):  # always `X | None`
+        return None if value is None else _decode(arguments[0], value, where)
+    if origin is tuple and isinstance(value, list):
+        return tuple(_decode(arguments[0], item, f"{where}[{i}]") for i, item in enumerate(value))
+    if kind is Annotations:
+        return _decode(_StoredAnnotations, value, where).unpack()
+    if (dataclasses.is_dataclass(kind) or hasattr(kind, "_fields")) and isinstance(value, dict):
+        hints, fields = typing.get_type_hints(kind), {}
+        for name in _stored_fields(kind):
+            if (key := name.lstrip("_")) not in value:
+                raise ValueError(f"{where} lacks {key!r}")
+            fields[name] = _decode(hints[name], value[key], f"{where}.{key}")
+        return typing.cast(Any, kind)(**fields)
+    if type(value) is kind or (kind is float and type(value) is int):
+        return value
+    if kind is int and type(value) is float and value.is_integer():
+        return int(value)
+    raise ValueError(f"{where} holds {json.dumps(value)[:40]}, which is of the wrong type")
+
+
+def _check_mesh(stage: Stage) -> None:
+    mesh, annotations = stage._mesh, stage._annotations
+    if len(mesh.names) != len(mesh.sizes) or sorted(mesh.order) != list(range(mesh.device_count)):
+        raise ValueError("its mesh does not list each device once")
+    specs: list[Spec | None] = [array.axes for array in stage.arguments + stage.results]
+    specs += [spec for chain in {c.chain for c in annotations.constraints} for spec in chain]
+    if unknown := {name for spec in specs for axes in spec or () for name in axes} - {*mesh.names}:
+        raise ValueError(f"it uses the axes {sorted(unknown)}, which its mesh lacks")
+
+
+def _layout(value: Any, indent: str = "") -> str:
+    """One array or collective to a line, so that a committed plan diffs well."""
+    inner = indent + " "
+    if isinstance(value, dict) and "path" not in value and "kind" not in value:
+        items = [f"{inner}{json.dumps(key)}: {_layout(item, inner)}" for key, item in value.items()]
+        return "{\n" + ",\n".join(items) + f"\n{indent}}}"
+    if isinstance(value, list) and value and isinstance(value[0], dict | list):
+        return "[\n" + ",\n".join(inner + _layout(item, inner) for item in value) + f"\n{indent}]"
+    return json.dumps(value, separators=(",", ":") if isinstance(value, list) else None)

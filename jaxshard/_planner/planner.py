@@ -1,0 +1,68 @@
+"""Plans one graph."""
+
+import math
+import time
+from collections.abc import Callable
+
+from .._errors import MemoryBudgetError
+from .._graph.records import Graph
+from .._lowering.program import Program
+from .._machine.compilers import COMPILERS
+from .._machine.meshes import MeshLayout, Topology
+from .._model.build import build_model
+from .._plan.plan import Plan
+from .._plan.text import array_table
+from .._solver.limits import Limits
+from .._units import format_bytes
+from .decisions import Decisions
+from .search import MeshSearch
+from .summary import largest_buffers, stage_of
+
+_HEADROOM = 0.05
+"""The share of a device that the default budget leaves for the memory model's error."""
+
+
+def plan_graph(
+    graph: Graph,
+    program: Program,
+    topology: Topology,
+    mesh: MeshLayout | None,
+    budget: int | None,
+    time_limit: float,
+    report: Callable[[str], None],
+) -> tuple[Plan, Decisions]:
+    hardware = topology.hardware
+    report(f"analysing {len(graph.ops):,} ops")
+    model = build_model(graph, COMPILERS[hardware.platform].fuses_into_matmul)
+    limit = budget or int(hardware.memory_bytes * (1 - _HEADROOM))
+    limits = Limits(deadline=time.monotonic() + time_limit)
+    outcome = MeshSearch(model, topology, mesh, report).fastest(limit, limits)
+    decisions, solution = Decisions(model, outcome), outcome.solution
+    if solution.peak > limit:
+        raise _does_not_fit(decisions, program.name, limit, is_default=budget is None)
+    gap = max(0.0, 1 - solution.bound / solution.cost) if solution.cost else 0.0
+    plan = Plan(
+        program.name,
+        (stage_of(decisions, program),),
+        hardware,
+        limit,
+        float(gap),
+        solution.timed_out,
+    )
+    return plan, decisions
+
+
+def _does_not_fit(
+    decisions: Decisions, name: str, budget: int, is_default: bool
+) -> MemoryBudgetError:
+    minimum, mesh = math.ceil(decisions.outcome.solution.peak), decisions.outcome.mesh
+    origin = f" ({1 - _HEADROOM:.0%} of what the device holds)" if is_default else ""
+    lines = [
+        f"{name} does not fit in {format_bytes(budget)} per device{origin} on {mesh.device_count} "
+        f"devices. The leanest plan found needs {format_bytes(minimum)}: memory_budget={minimum} "
+        "can be met. Its largest buffers at the peak:",
+        *array_table(largest_buffers(decisions)),
+        "Raise memory_budget, add devices, donate the state that the function returns, shrink the "
+        "batch, or recompute activations with jax.checkpoint.",
+    ]
+    return MemoryBudgetError("\n".join(lines), minimum)

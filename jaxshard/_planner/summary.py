@@ -1,0 +1,169 @@
+"""Describes a solution for people: its arrays, its collectives and its memory."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from .._costs.resharding import Step
+from .._lowering.program import Leaf, Program
+from .._machine.network import CollectiveKind
+from .._model.groups import Link, Place
+from .._plan.records import Collective, PlannedArray, Stage
+from .._plan.text import format_type
+from .._units import format_bytes
+from .constraints import annotations_of
+from .decisions import Decisions
+
+_LISTED_BUFFERS = 8
+_LARGE_BYTES = 2**20
+
+
+def stage_of(decisions: Decisions, program: Program) -> Stage:
+    graph, grouping = decisions.model.graph, decisions.model.grouping
+    returned = [
+        Place(member.group, member.operands[0], graph.tensors[graph.ops[index].operands[0]])
+        for index in graph.results
+        for member in [grouping.members[index]]
+    ]
+    taken = [grouping.origins[argument.value] for argument in graph.arguments]
+    arguments = _arrays(decisions, program.arguments, taken)
+    results = _arrays(decisions, program.results, returned)
+    buffers = largest_buffers(decisions)
+    compute = decisions.pricing.compute.seconds(decisions.model.demands.work)
+    return Stage(
+        arguments=arguments,
+        results=results,
+        collectives=_merged(_collectives(decisions)),
+        step_seconds=float(decisions.outcome.solution.cost),
+        compute_seconds=float(sum(table[decisions.choices[group]] for group, table in compute)),
+        peak_bytes=math.ceil(decisions.outcome.solution.peak),
+        largest_buffers=buffers,
+        notes=(*graph.notes, *_indivisible(decisions, arguments + buffers)),
+        _mesh=decisions.outcome.mesh,
+        _annotations=annotations_of(decisions),
+    )
+
+
+def _arrays(
+    decisions: Decisions, leaves: Sequence[Leaf], places: Sequence[Place]
+) -> tuple[PlannedArray, ...]:
+    def array(leaf: Leaf, place: Place) -> PlannedArray:
+        # A pin keeps its own spelling, which may name axes of size 1.
+        pin = leaf.pin or (None,) * len(leaf.shape)
+        axes = tuple(
+            chosen if pinned is None else pinned
+            for pinned, chosen in zip(pin, decisions.spec(place))
+        )
+        return PlannedArray(
+            leaf.path, leaf.shape, str(leaf.dtype), axes, decisions.shard_bytes(place)
+        )
+
+    return tuple(map(array, leaves, places))
+
+
+def largest_buffers(decisions: Decisions) -> tuple[PlannedArray, ...]:
+    """Those that are live at the peak."""
+    model, problem = decisions.model, decisions.outcome.problem
+    sizes = problem.sizes(decisions.outcome.solution.choices)
+    peak = problem.profile(sizes).argmax()
+    starts, stops, usages = problem.lifetimes.T
+    live_sizes = sizes[usages] * ((starts <= peak) & (peak < stops))
+    paths = {argument.value: argument.path for argument in model.graph.arguments}
+    producers, arrays = model.graph.producers(), []
+    for index in np.argsort(-live_sizes, kind="stable")[:_LISTED_BUFFERS]:
+        buffer = model.buffers[index]
+        op, tensor = model.graph.ops[producers[buffer.value]], buffer.place.tensor
+        name = paths.get(buffer.value) or f"{op.name} at {op.source}".removesuffix(" at ")
+        if buffer.link is not None:
+            name += " (resharded)"
+        if size := round(live_sizes[index]):
+            arrays.append(
+                PlannedArray(name, tensor.shape, tensor.dtype, decisions.spec(buffer.place), size)
+            )
+    return tuple(arrays)
+
+
+def _collectives(decisions: Decisions) -> Iterator[Collective]:
+    model = decisions.model
+    ops, producers = model.graph.ops, model.graph.producers()
+    for link, (_, repeats) in zip(model.grouping.links, model.transfers):
+        for step in decisions.steps(link):
+            if step.kind is not None and repeats:
+                made, used = ops[producers[link.value]].source, ops[link.uses[0][0]].source
+                source = (made or used) if link.settles else (used or made)
+                yield _collective(decisions, link, step, repeats, source)
+    for halo in model.halos:
+        tied = halo._replace(place=model.tied(halo.place))
+        choice, costs = decisions.choice(halo.place.group), decisions.pricing.communication
+        if axes := np.flatnonzero(
+            decisions.pricing.strategies.of(tied.place.group)[choice] == halo.factor
+        ).tolist():
+            spec = decisions.spec(halo.place)
+            yield Collective(
+                kind=CollectiveKind.PERMUTE.value,
+                axes=decisions.names(axes),
+                bytes=round(costs.halo_bytes(tied)[choice]),
+                count=ops[halo.op].repeats,
+                seconds=float(costs.halo_seconds(tied)[choice]),
+                source=ops[halo.op].source,
+                array=str(halo.place.tensor),
+                before=spec,
+                after=spec,
+            )
+
+
+def _collective(
+    decisions: Decisions, link: Link, step: Step, repeats: float, source: str
+) -> Collective:
+    assert step.kind is not None
+    network, tensor = decisions.pricing.network, link.source.tensor
+    sent = tensor.bytes * step.share(network.sizes)
+    growth = (
+        math.prod(network.sizes[a] for a in step.axes)
+        if step.kind is CollectiveKind.ALL_GATHER
+        else 1
+    )
+    return Collective(
+        kind=step.kind.value,
+        axes=decisions.names(step.axes),
+        bytes=round(sent * growth),
+        count=repeats,
+        seconds=network.price(step.kind, step.axes).seconds(sent),
+        source=source,
+        array=str(tensor),
+        before=decisions.named(step.before),
+        after=decisions.named(step.after),
+    )
+
+
+def _merged(collectives: Iterator[Collective]) -> tuple[Collective, ...]:
+    counts: Counter[Collective] = Counter()
+    for collective in collectives:
+        counts[replace(collective, count=0)] += collective.count
+    merged = (replace(collective, count=count) for collective, count in counts.items())
+    return tuple(sorted(merged, key=lambda collective: -collective.seconds * collective.count))
+
+
+def _indivisible(decisions: Decisions, arrays: Sequence[PlannedArray]) -> list[str]:
+    """Names the large arrays that are replicated, and whose longest dimension does not divide."""
+    sizes = dict(zip(decisions.outcome.mesh.names, decisions.outcome.mesh.sizes))
+    notes = {}
+    for array in arrays:
+        used = {name for axes in array.axes for name in axes}
+        copies = math.prod(size for name, size in sizes.items() if name not in used)
+        if copies == 1 or array.bytes_per_device < _LARGE_BYTES:
+            continue
+        length = max(array.shape)
+        ways = copies * math.prod(sizes[name] for name in array.axes[array.shape.index(length)])
+        if length % ways:
+            notes.setdefault(
+                array.path,
+                f"{array.path}, {format_type(array.dtype, array.shape)}, is held in {copies} "
+                f"copies: {format_bytes(array.bytes_per_device)} on each device, where a split "
+                f"would take {format_bytes(array.bytes_per_device / copies)}. {length} does not "
+                f"divide by {ways}; {math.ceil(length / ways) * ways} would.",
+            )
+    return list(notes.values())

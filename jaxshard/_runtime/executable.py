@@ -1,0 +1,83 @@
+"""Runs a compiled plan, first moving any argument that is not where the plan wants it."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+from weakref import WeakValueDictionary
+
+import jax
+import numpy as np
+
+from .._errors import warn
+from .._graph.records import Spec
+from .._lowering.program import Program, shardings
+from .._lowering.shardings import AnyMesh, auto_twin
+from .._units import format_bytes
+
+_LARGE_BYTES = 2**20
+_MOVES_BEFORE_WARNING = 3
+
+
+class Executable:
+    def __init__(
+        self,
+        compiled: jax.stages.Compiled,
+        program: Program,
+        mesh: AnyMesh,
+        in_specs: Sequence[Spec],
+        out_specs: Sequence[Spec],
+    ) -> None:
+        self._compiled, self._program = compiled, program
+        inner_mesh = mesh if program.is_explicit else auto_twin(mesh)
+        self._shardings = shardings(inner_mesh, program.arguments, in_specs)
+        self._labels = None
+        if inner_mesh is not mesh:
+            self._labels = program.out_tree.unflatten(shardings(mesh, program.results, out_specs))
+        self._last_moved: WeakValueDictionary[int, Any] = WeakValueDictionary()
+        self._moves: Counter[str] = Counter()
+
+    def __call__(self, leaves: list[Any]) -> Any:
+        held = [getattr(leaf, "sharding", None) for leaf in leaves]
+        if held != self._shardings:
+            leaves = self._placed(leaves, held)
+        args, kwargs = self._program.in_tree.unflatten(leaves)
+        result = self._compiled(*args, **kwargs)
+        # Relabelling from Auto axes to the user's Explicit ones moves no data.
+        return result if self._labels is None else jax.device_put(result, self._labels)
+
+    def _placed(self, leaves: list[Any], held: list[Any]) -> list[Any]:
+        strays = [i for i, (now, wanted) in enumerate(zip(held, self._shardings)) if now != wanted]
+        self._watch({i: leaves[i] for i in strays})
+        moved = jax.device_put([leaves[i] for i in strays], [self._shardings[i] for i in strays])
+        placed = list(leaves)
+        for position, array in zip(strays, moved):
+            placed[position] = array
+        return placed
+
+    def _watch(self, strays: dict[int, Any]) -> None:
+        """A new batch has to be placed. The same array again, or one that another function left
+        sharded otherwise, does not."""
+        wasted: Counter[str] = Counter()
+        for position, array in strays.items():
+            if not isinstance(array, jax.Array | np.ndarray):
+                continue
+            sharding, wanted = getattr(array, "sharding", None), self._shardings[position]
+            if sharding is not None and sharding.is_equivalent_to(wanted, array.ndim):
+                continue
+            is_resharded = sharding is not None and len(sharding.device_set) > 1
+            is_batch = getattr(getattr(sharding, "mesh", None), "axis_names", ()) == (
+                "process",
+                "local",
+            )
+            if (is_resharded and not is_batch) or self._last_moved.get(position) is array:
+                wasted[self._program.arguments[position].path.partition(".")[0]] += array.nbytes
+            self._last_moved[position] = array
+        for name, size in wasted.items():
+            self._moves[name] += size >= _LARGE_BYTES
+            if size >= _LARGE_BYTES and self._moves[name] == _MOVES_BEFORE_WARNING:
+                warn(
+                    f"{self._program.name} moves {format_bytes(size)} of its argument {name!r} "
+                    "into the plan's shardings on every call. Place it once with "
+                    "plan.place(...), or, if another function returns it, pass that function's "
+                    "plan as like=."
+                )

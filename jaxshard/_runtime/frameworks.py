@@ -1,0 +1,175 @@
+"""Arguments and results that are not plain pytrees of arrays.
+
+They are packed into ones before the call, and unpacked inside the traced function. Leaves that
+are not arrays become static, as under `eqx.filter_jit`. Flax NNX objects are split into state,
+and what the function changes in them is written back, as under `nnx.jit`. Neither library is
+imported unless the user already has.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+ARRAY_TYPES = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct, jax.core.Tracer)
+TRACEABLE_TYPES = (*ARRAY_TYPES, bool, int, float, complex, jax.Ref)
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Static:
+    value: Any
+    kind: type
+    """1, 1.0 and True are equal, but trace differently."""
+
+
+@dataclass(frozen=True)
+class _Split:
+    """One of a call's NNX objects. They are split together, so that what they share stays shared."""
+
+    state: Any
+    position: int
+    graph: Any
+    """Held by the first."""
+
+
+jax.tree_util.register_pytree_with_keys(
+    _Split,
+    lambda split: ([("", split.state)], (split.position, split.graph)),
+    lambda static, children: _Split(children[0], *static),
+)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Outcome:
+    """What the traced function returns if that needs unpacking."""
+
+    result: Any
+    changes: Any = None
+    """The state of the NNX variables that the function wrote to."""
+    sources: tuple[int | None, ...] = field(default=(), metadata={"static": True})
+    """For each leaf of `changes`, the leaf of the arguments that it replaces."""
+
+
+def object_types() -> tuple[type, ...]:
+    """The pytree nodes that need more than flattening."""
+    return _nnx_types() + _equinox_types()
+
+
+def _nnx_types() -> tuple[type, ...]:
+    nnx = sys.modules.get("flax.nnx")
+    return (nnx.Pytree, nnx.Variable) if nnx else ()
+
+
+def _equinox_types() -> tuple[type, ...]:
+    equinox = sys.modules.get("equinox")
+    return (equinox.Module,) if equinox else ()
+
+
+def _leaves(tree: Any, *types: type) -> tuple[list[Any], Any]:
+    nnx = sys.modules.get("flax.nnx")
+    # The variables in an `nnx.State` are plain data, as they are for `jax.jit`.
+    opaque = (*types, nnx.State) if nnx and nnx.Variable in types else types
+    return jax.tree.flatten(tree, is_leaf=lambda node: isinstance(node, opaque))
+
+
+def pack(tree: Any) -> tuple[Any, list[Any]]:
+    """Returns `tree` as a pytree of arrays, and its NNX objects."""
+    objects: list[Any] = []
+    if types := _nnx_types():
+        leaves, structure = _leaves(tree, *types)
+        positions = [i for i, leaf in enumerate(leaves) if isinstance(leaf, types)]
+        if objects := [leaves[position] for position in positions]:
+            graph, state = sys.modules["flax.nnx"].split(objects)
+            for number, position in enumerate(positions):
+                leaves[position] = _Split(state.get(number), number, None if number else graph)
+            tree = structure.unflatten(leaves)
+    return _freeze(tree, TRACEABLE_TYPES), objects
+
+
+def _freeze(tree: Any, traceable: tuple[type, ...]) -> Any:
+    modules = _equinox_types() if traceable is TRACEABLE_TYPES else ()
+
+    def freeze(leaf: Any) -> Any:
+        if isinstance(leaf, modules):  # Python numbers in a module are its configuration.
+            return _freeze(leaf, ARRAY_TYPES)
+        return (
+            leaf
+            if isinstance(leaf, traceable) or hasattr(leaf, "aval")
+            else _Static(leaf, type(leaf))
+        )
+
+    leaves, structure = _leaves(tree, *modules)
+    return structure.unflatten(map(freeze, leaves))
+
+
+def thaw(tree: Any, static: Callable[[Any], Any] = lambda value: value) -> Any:
+    leaves, structure = _leaves(tree, _Static)
+    if not any(isinstance(leaf, _Static) for leaf in leaves):
+        return tree
+    return structure.unflatten(static(x.value) if isinstance(x, _Static) else x for x in leaves)
+
+
+def unpacking(
+    function: Callable[..., Any], dynamic: Callable[..., Any], donates: bool
+) -> Callable[..., Any]:
+    """`function`, taking packed arguments. `dynamic` picks those that are not static."""
+
+    @functools.wraps(function)
+    def unpacked(*args: Any, **kwargs: Any) -> Any:
+        leaves, structure = _leaves(thaw((args, kwargs)), _Split)
+        splits = [leaf for leaf in leaves if isinstance(leaf, _Split)]
+        if not splits:
+            args, kwargs = thaw(args), thaw(kwargs)
+            return _outcome(function(*args, **kwargs))
+        nnx = sys.modules["flax.nnx"]
+        inputs = {id(leaf): i for i, leaf in enumerate(jax.tree.leaves(dynamic(args, kwargs)))}
+        state = nnx.State({s.position: s.state for s in splits if s.state is not None})
+        before = {path: jax.tree.leaves(value) for path, value in nnx.to_flat_state(state)}
+        objects = nnx.merge(splits[0].graph, state, copy=True)
+        args, kwargs = structure.unflatten(
+            objects[x.position] if isinstance(x, _Split) else x for x in leaves
+        )
+        result = function(*args, **kwargs)
+
+        changes, sources = [], []
+        for path, value in nnx.to_flat_state(nnx.state(objects)):
+            old, new = before.get(path, []), jax.tree.leaves(value)
+            if donates or list(map(id, old)) != list(map(id, new)):
+                changes.append((path, value))
+                sources += (
+                    [inputs.get(id(x)) for x in old] if len(old) == len(new) else [None] * len(new)
+                )
+        return Outcome(
+            _freeze(result, TRACEABLE_TYPES), nnx.from_flat_state(changes), tuple(sources)
+        )
+
+    return unpacked
+
+
+def _outcome(result: Any) -> Any:
+    frozen = _freeze(result, TRACEABLE_TYPES)
+    return (
+        result if len(jax.tree.leaves(frozen)) == len(jax.tree.leaves(result)) else Outcome(frozen)
+    )
+
+
+def finish(outcome: Any, objects: list[Any]) -> Any:
+    """The function's own result. Changes to `objects` are made on the way."""
+    if not isinstance(outcome, Outcome):
+        return outcome
+    for position, state in (outcome.changes or {}).items():
+        sys.modules["flax.nnx"].update(objects[position], state)
+    return thaw(outcome.result)
+
+
+def as_given(packed: Any) -> Any:
+    """A tree of shardings for packed arguments or results, without the packing."""
+    leaves, structure = _leaves(packed.result if isinstance(packed, Outcome) else packed, _Split)
+    tree = structure.unflatten(x.state if isinstance(x, _Split) else x for x in leaves)
+    return thaw(tree, static=lambda _: None)

@@ -1,0 +1,224 @@
+"""`autoshard`, and the function that it returns."""
+
+import functools
+import os
+import threading
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, overload
+
+import jax
+from jax.extend.core import get_opaque_trace_state
+
+from .._errors import PlanError, warn
+from .._lowering.shardings import AnyMesh, ambient_mesh
+from .._machine.detect import Device
+from .._machine.hardware import Hardware
+from .._plan.plan import Plan
+from . import frameworks
+from .calls import Call, Convention, abstract
+from .options import Options, parse_options
+from .specialize import specialize
+from .specialization import Specialization
+from .verify import Verification, verify
+
+PlanSource = Plan | str | os.PathLike[str]
+
+# JAX traces this again whenever anything that affects tracing has changed: the mesh, a config
+# option, a user's context. So the jaxpr that it has cached stands for all of those.
+_CONTEXT_PROBE = jax.jit(lambda: None)
+
+
+class ShardedFunction:
+    """A function under `autoshard`. It is planned and compiled once for each signature."""
+
+    def __init__(self, function: Callable[..., Any], options: Options) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._options = options
+        self._convention = Convention(function, options.convention)
+        self._lock = threading.RLock()
+        self._specializations: dict[Hashable, Specialization] = {}
+        self._runners: dict[Hashable, Callable[[list[Any]], Any]] = {}
+        self._warned: set[str] = set()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if jax.config.jax_disable_jit:
+            return self._convention.function(*args, **kwargs)
+        call = self._convention.parse(args, kwargs)
+        if reason := _unplannable(call):
+            return self._call_plain_jit(call, reason)
+        key = _key(call, [x.aval if hasattr(x, "aval") else jax.typeof(x) for x in call.leaves])
+        runner = _lookup(self._runners, key)
+        if runner is None:
+            with self._lock:
+                runner = self._runners[key] = self._present(call).executable
+        return frameworks.finish(runner(call.leaves), call.objects)
+
+    def plan(self, *args: Any, **kwargs: Any) -> Plan:
+        """The plan for these arrays or `ShapeDtypeStruct`s. Allocates and runs nothing."""
+        return self._specialization(self._convention.parse(args, kwargs)).plan
+
+    def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+        """A lowering with the plan in it."""
+        with self._lock:
+            return self._specialization(self._convention.parse(args, kwargs)).lowered
+
+    def verify(self, *args: Any, **kwargs: Any) -> Verification:
+        """Compiles, and reports predicted against compiled collectives and memory."""
+        with self._lock:
+            specialization = self._present(self._convention.parse(args, kwargs))
+            return verify(specialization.plan, specialization.compiled)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else _Method(self, instance)
+
+    def __repr__(self) -> str:
+        return f"<autoshard of {self._convention.function!r}>"
+
+    def _specialization(self, call: Call, rehearse: bool = False) -> Specialization:
+        # Where the arguments are now makes no difference to the plan, unless their types say so.
+        plain_key, typed_key = (
+            (_key(call, list(map(kind, call.leaves))), rehearse)
+            for kind in (abstract, _explicit_type)
+        )
+        with self._lock:
+            found = _lookup(self._specializations, typed_key) or self._specializations.get(
+                plain_key
+            )
+            if found is None:
+                mesh = self._options.mesh or ambient_mesh()
+                found = specialize(self._convention, call, self._options, mesh, rehearse)
+                self._specializations[typed_key if found.is_explicit else plain_key] = found
+            return found
+
+    def _present(self, call: Call) -> Specialization:
+        """A specialization that can be compiled here."""
+        specialization = self._specialization(call)
+        if specialization.target.devices is not None:
+            return specialization
+        name, wanted = specialization.plan.hardware.name, specialization.mesh.size
+        absent = f"{specialization.plan.function} is planned for {name}, which is not present"
+        if wanted != jax.device_count():
+            raise PlanError(
+                f"{absent}: it has {wanted} devices, and there are {jax.device_count()} here. "
+                "Only .plan and .lower work. To run here, plan without hardware= and plan=."
+            )
+        self._warn_once(f"{absent}. It runs on this machine's {wanted} devices in its place.")
+        return self._specialization(call, rehearse=True)
+
+    def _call_plain_jit(self, call: Call, reason: str) -> Any:
+        name = getattr(self, "__name__", "The function")
+        self._warn_once(f"{name} runs under plain jax.jit, with no plan, because {reason}")
+        args, kwargs = call.with_statics(call.leaves)
+        pins = {
+            k: v for k, v in self._options.jit.items() if k in ("in_shardings", "out_shardings")
+        }
+        return frameworks.finish(
+            self._convention.jitted(args, kwargs, **pins)(*args, **kwargs), call.objects
+        )
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            warn(message)
+            self._warned.add(message)
+
+
+class _Method:
+    """A `ShardedFunction` that was looked up on an instance."""
+
+    def __init__(self, function: ShardedFunction, instance: Any) -> None:
+        self._call = functools.partial(function, instance)
+        self.plan = functools.partial(function.plan, instance)
+        self.lower = functools.partial(function.lower, instance)
+        self.verify = functools.partial(function.verify, instance)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(*args, **kwargs)
+
+
+def _key(call: Call, types: list[Any]) -> Hashable:
+    return call.statics, call.tree, _CONTEXT_PROBE.trace().jaxpr, *types
+
+
+def _explicit_type(leaf: Any) -> Any:
+    kind = jax.typeof(leaf)
+    return kind if kind.sharding.mesh.explicit_axes else abstract(leaf)
+
+
+def _lookup(cache: Mapping[Hashable, Any], key: Hashable) -> Any:
+    try:
+        return cache.get(key)
+    except TypeError as error:
+        raise ValueError(
+            f"Static arguments, and arguments that are not arrays, must be hashable: {error}."
+        ) from None
+
+
+@functools.cache
+def _eager_state() -> object:
+    with jax.ensure_compile_time_eval():
+        return get_opaque_trace_state()
+
+
+def _unplannable(call: Call) -> str | None:
+    if get_opaque_trace_state() != _eager_state():
+        return (
+            "it is called inside jit, grad, vmap or another transformation. "
+            "Apply autoshard to the outermost function."
+        )
+    if any(issubclass(kind, jax.Ref) for kind in call.types):
+        return "it takes a Ref. Pass the array, donate it and return its new value."
+    return None
+
+
+@overload
+def autoshard(function: Callable[..., Any], /, **options: Any) -> ShardedFunction: ...
+@overload
+def autoshard(
+    function: None = None, /, **options: Any
+) -> Callable[[Callable[..., Any]], ShardedFunction]: ...
+def autoshard(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    mesh: AnyMesh | None = None,
+    devices: Sequence[Device] | None = None,
+    hardware: str | Hardware | None = None,
+    memory_budget: float | str | None = None,
+    time_limit: float | None = None,
+    plan: PlanSource | None = None,
+    like: PlanSource | None = None,
+    carried: Mapping[int, int] | None = None,
+    **jit_options: Any,
+) -> Any:
+    """Like `jax.jit`, but chooses how to shard the function over many devices.
+
+    Args:
+        function: The function, jitted or not. Leave it out to get a decorator.
+        mesh: Plan on this mesh. Default: the one that `jax.set_mesh` or the function's own
+            shardings name; else the planner chooses.
+        devices: The devices to choose a mesh from. Default: `jax.devices()`.
+        hardware: A name such as "tpu-v5e:4x8" or "h100:4x8", or a `Hardware`. It need not be
+            present for `.plan` to work. Default: read from the devices.
+        memory_budget: Per device: bytes, or text such as "12GiB". Default: 95% of the device.
+        time_limit: Seconds for the solver. Default: 120.
+        plan: A saved `Plan`, or its path, to run without solving.
+        like: Another function's `Plan`, or its path: adopt its mesh, and its shardings for the
+            arguments that the two share.
+        carried: `{place in the returned tuple: argnum}` for the state that must leave as it
+            entered. Default: matched by structure, shape and dtype.
+        **jit_options: As for `jax.jit`. `in_shardings` and `out_shardings` pin what they name.
+    """
+    options = parse_options(
+        mesh=mesh,
+        devices=devices,
+        hardware=hardware,
+        memory_budget=memory_budget,
+        time_limit=time_limit,
+        plan=plan,
+        like=like,
+        carried=carried,
+        jit=jit_options,
+    )
+    if function is None:
+        return functools.partial(ShardedFunction, options=options)
+    return ShardedFunction(function, options)

@@ -1,0 +1,100 @@
+"""The options of `autoshard`, checked when it is applied. Nothing here starts a backend."""
+
+import difflib
+import numbers
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jax.sharding import AbstractMesh, Mesh
+
+from .._lowering.shardings import AnyMesh
+from .._machine.detect import Device
+from .._machine.hardware import Hardware
+from .._plan.plan import Plan
+from .._units import parse_bytes
+
+DEFAULT_TIME_LIMIT = 120.0
+
+_OWN = ("mesh", "devices", "hardware", "memory_budget", "time_limit", "plan", "like", "carried")
+_CONVENTION = ("static_argnums", "static_argnames", "donate_argnums", "donate_argnames")
+_PINS = ("in_shardings", "out_shardings")
+_OTHER = ("compiler_options", "device", "backend", "keep_unused", "inline")
+
+
+@dataclass(frozen=True)
+class Options:
+    mesh: AnyMesh | None
+    devices: tuple[Device, ...] | None
+    hardware: Hardware | None
+    memory_budget: int | None
+    time_limit: float
+    plan: Plan | None
+    like: Plan | None
+    carried: Mapping[int, int] | None
+    jit: Mapping[str, Any]
+    """Those of `jax.jit` that were given."""
+
+    @property
+    def convention(self) -> dict[str, Any]:
+        """Which arguments are static, and which donated."""
+        return {name: self.jit[name] for name in _CONVENTION if name in self.jit}
+
+
+def parse_options(*, jit: Mapping[str, Any], **own: Any) -> Options:
+    known = (*_OWN, *_CONVENTION, *_PINS, *_OTHER)
+    for name in jit:
+        if name not in known:
+            close = difflib.get_close_matches(name, known, 1)
+            hint = f"Did you mean {close[0]}?" if close else f"Its options are {', '.join(known)}."
+            raise TypeError(f"autoshard has no option {name!r}. {hint}")
+    if own["plan"] is not None and own["like"] is not None:
+        raise ValueError("Give plan= to run a plan as it is, or like= to plan again, but not both.")
+    _check_type("mesh", own["mesh"], Mesh | AbstractMesh, "a jax.sharding.Mesh")
+    _check_type(
+        "hardware", own["hardware"], str | Hardware, 'a name such as "h100:2x8" or a Hardware'
+    )
+    _check_type("carried", own["carried"], Mapping, "a dict from places in the result to argnums")
+    hardware, budget = own["hardware"], own["memory_budget"]
+    return Options(
+        mesh=own["mesh"],
+        devices=_devices(own["devices"] if jit.get("device") is None else [jit["device"]]),
+        hardware=Hardware.preset(hardware) if isinstance(hardware, str) else hardware,
+        memory_budget=None if budget is None else parse_bytes(budget, "memory_budget"),
+        time_limit=_seconds(own["time_limit"]),
+        plan=_plan("plan", own["plan"]),
+        like=_plan("like", own["like"]),
+        carried=own["carried"],
+        jit={name: value for name, value in jit.items() if value is not None},
+    )
+
+
+def _check_type(option: str, value: object, kind: Any, expected: str) -> None:
+    if value is not None and not isinstance(value, kind):
+        raise TypeError(f"{option}={value!r} is not {expected}.")
+
+
+def _devices(given: Any) -> tuple[Device, ...] | None:
+    if given is None:
+        return None
+    devices = tuple(np.array(given, dtype=object).flat)
+    if not devices or not all(hasattr(device, "device_kind") for device in devices):
+        raise TypeError(f"devices={given!r} is not a list of devices, such as jax.devices()[:4].")
+    if len(set(devices)) < len(devices):
+        raise ValueError("devices= names a device twice. List each once.")
+    return devices
+
+
+def _seconds(limit: object) -> float:
+    if limit is None:
+        return DEFAULT_TIME_LIMIT
+    if isinstance(limit, bool) or not isinstance(limit, numbers.Real) or not float(limit) > 0:
+        raise ValueError(f"time_limit={limit!r} is not a positive number of seconds.")
+    return float(limit)
+
+
+def _plan(option: str, plan: Any) -> Plan | None:
+    _check_type(option, plan, Plan | str | os.PathLike, "a Plan, or the path of a saved one")
+    return plan if plan is None or isinstance(plan, Plan) else Plan.load(plan)

@@ -1,0 +1,180 @@
+"""Traces a call into a `Program`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+from jax.extend.core import ClosedJaxpr
+from jax.interpreters.partial_eval import dce_jaxpr
+from jax.sharding import NamedSharding
+
+from .._lowering.carried import infer_carried, stated_carried
+from .._lowering.pins import common_mesh, named_meshes, pinned, spread
+from .._lowering.program import Leaf, Program
+from .._lowering.shardings import AnyMesh, auto_twin, mesh_context
+from .calls import Call, Convention, abstract
+from .frameworks import Outcome
+from .options import Options
+
+
+def trace(convention: Convention, call: Call, options: Options, mesh: AnyMesh | None) -> Program:
+    """`mesh` is the one that the user has set, on which bare `PartitionSpec`s are read."""
+    traced, explicit_mesh = _trace(convention, call, mesh)
+    jaxpr = traced.jaxpr
+    static = {where for where, _, _ in call.statics}
+    count = len(call.tree.children()[0].children()) + sum(isinstance(key, int) for key in static)
+    argnums = [position for position in range(count) if position not in static]
+    arguments = _arguments(convention, call, argnums, traced)
+    outcome = traced.out_tree.unflatten(jaxpr.out_avals)
+    results = _results(outcome)
+    own_tree = jax.tree.structure(outcome.result if isinstance(outcome, Outcome) else outcome)
+
+    in_pins = spread(
+        _as_tuple(options.jit.get("in_shardings")), call.tree.children()[0], "in_shardings"
+    )
+    out_pins = spread(options.jit.get("out_shardings"), own_tree, "out_shardings")
+    if convention.is_jitted:
+        in_pins, out_pins = _with_own_pins(jaxpr, in_pins, out_pins)
+    if explicit_mesh is not None:
+        in_pins = [aval.sharding.spec for aval in jaxpr.in_avals]
+        out_pins = [aval.sharding.spec for aval in jaxpr.out_avals]
+    pin_meshes = [pin.mesh for pin in in_pins + out_pins if isinstance(pin, NamedSharding)]
+    given = [m for m in (mesh, explicit_mesh) if m is not None]
+    mesh = common_mesh([*given, *pin_meshes, *named_meshes(jaxpr.jaxpr)])
+    arguments, results = _pinned(arguments, in_pins, mesh), _pinned(results, out_pins, mesh)
+
+    own_results = results[: own_tree.num_leaves]
+    if options.carried is None:
+        carried = infer_carried(call.tree, arguments, own_tree, own_results)
+    else:
+        carried = stated_carried(
+            options.carried, argnums, call.tree, arguments, own_tree, own_results
+        )
+    if isinstance(outcome, Outcome):
+        updates = {
+            position: source
+            for position, source in enumerate(outcome.sources, own_tree.num_leaves)
+            if source is not None and arguments[source].shape == results[position].shape
+        }
+        replaced = set(updates.values())
+        carried = {r: a for r, a in carried.items() if a not in replaced} | updates
+    program = Program(
+        name=getattr(convention.function, "__name__", type(convention.function).__name__),
+        jaxpr=_without_dead_code(jaxpr),
+        in_tree=call.tree,
+        out_tree=traced.out_tree,
+        arguments=arguments,
+        results=results,
+        carried=carried,
+        mesh=mesh,
+        is_explicit=explicit_mesh is not None,
+        jit_options={
+            name: options.jit[name] for name in ("compiler_options",) if name in options.jit
+        },
+    )
+    return reconciled(program)
+
+
+def _trace(convention: Convention, call: Call, mesh: AnyMesh | None) -> tuple[Any, AnyMesh | None]:
+    """Leaves shardings out of the types, for the planner to choose; unless the function needs them
+    there, as with `out_sharding=`. Then it also returns the Explicit mesh that they are on."""
+    typed = [jax.typeof(leaf).sharding.mesh for leaf in call.leaves] + [mesh]
+    explicit = [m for m in typed if m is not None and not m.empty and m.explicit_axes]
+    try:
+        args, kwargs = call.with_statics(map(abstract, call.leaves))
+        with mesh_context(mesh and auto_twin(mesh)):
+            traced = convention.jitted(args, kwargs).trace(*args, **kwargs)
+        jaxpr = traced.jaxpr
+        avals = [*jaxpr.out_avals, *(var.aval for var in jaxpr.jaxpr.constvars)]
+        meshes = [aval.sharding.mesh for aval in avals if hasattr(aval, "sharding")]
+        if not (leaked := [m for m in meshes if m.explicit_axes]):
+            return traced, None
+        explicit += leaked
+    except Exception:
+        if not explicit:
+            raise
+    held = [getattr(x, "sharding", None) for x in call.leaves]
+    concrete = [s.mesh for s in held if isinstance(s, NamedSharding) and s.mesh.explicit_axes]
+    mesh = common_mesh([*concrete, *([mesh] if mesh else []), *explicit])
+    args, kwargs = call.with_statics(call.leaves)
+    with mesh_context(mesh):
+        return convention.jitted(args, kwargs).trace(*args, **kwargs), mesh
+
+
+def _arguments(
+    convention: Convention, call: Call, argnums: list[int], traced: Any
+) -> tuple[Leaf, ...]:
+    def path(keys: tuple[Any, ...]) -> str:
+        side, argument, *rest = keys
+        return _path(argument.key if side.idx else convention.name(argnums[argument.idx]), rest)
+
+    infos = jax.tree.leaves_with_path(traced.args_info)
+    return tuple(
+        Leaf(path(keys), aval.shape, aval.dtype, aval.weak_type, info.donated)
+        for (keys, info), aval in zip(infos, map(jax.typeof, call.leaves), strict=True)
+    )
+
+
+def _results(outcome: Any) -> tuple[Leaf, ...]:
+    return tuple(
+        Leaf(_path("" if isinstance(outcome, Outcome) else "result", keys), aval.shape, aval.dtype)
+        for keys, aval in jax.tree.leaves_with_path(outcome)
+    )
+
+
+def _path(root: str, keys: Sequence[Any]) -> str:
+    parts = (root, *(jax.tree_util.keystr((key,), simple=True) for key in keys))
+    return ".".join(part for part in parts if part)
+
+
+def _as_tuple(shardings: Any) -> Any:
+    return tuple(shardings) if isinstance(shardings, list) else shardings
+
+
+def _with_own_pins(
+    jaxpr: ClosedJaxpr, in_pins: list[Any], out_pins: list[Any]
+) -> tuple[list[Any], list[Any]]:
+    """Adds the `in_shardings` and `out_shardings` of a function that was already jitted."""
+    own = {
+        id(var): sharding
+        for equation in jaxpr.jaxpr.eqns
+        for variables, side in (
+            (equation.invars, "in_shardings"),
+            (equation.outvars, "out_shardings"),
+        )
+        for var, sharding in zip(variables, equation.params.get(side, ()))
+        if isinstance(sharding, NamedSharding)
+    }
+
+    def merged(pins: list[Any], variables: Sequence[Any]) -> list[Any]:
+        given = dict(enumerate(pins))
+        return [
+            own.get(id(var)) if given.get(i) is None else given[i]
+            for i, var in enumerate(variables)
+        ]
+
+    return merged(in_pins, jaxpr.jaxpr.invars), merged(out_pins, jaxpr.jaxpr.outvars)
+
+
+def _pinned(leaves: tuple[Leaf, ...], pins: list[Any], mesh: AnyMesh | None) -> tuple[Leaf, ...]:
+    return (*(pinned(leaf, pin, mesh) for leaf, pin in zip(leaves, pins)), *leaves[len(pins) :])
+
+
+def reconciled(program: Program) -> Program:
+    """A pin on carried state holds at both its ends, unless the user pinned them apart."""
+    arguments, results, carried = list(program.arguments), list(program.results), {}
+    for position, source in program.carried.items():
+        argument, result = arguments[source], results[position]
+        if argument.pin is None or result.pin is None or argument.pin == result.pin:
+            carried[position] = source
+            leader = result if argument.pin is None else argument
+            arguments[source] = replace(argument, pin=leader.pin)
+            results[position] = replace(result, pin=leader.pin)
+    return replace(program, arguments=tuple(arguments), results=tuple(results), carried=carried)
+
+
+def _without_dead_code(closed: ClosedJaxpr) -> ClosedJaxpr:
+    """`jit` skips this when it is told to keep unused arguments."""
+    jaxpr, _ = dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals), instantiate=True)
+    return closed.replace(jaxpr=jaxpr)

@@ -1,0 +1,204 @@
+"""The integer program, stated in CVXPY and solved by HiGHS.
+
+A binary `x[i, a]` says that node i takes choice a, and a continuous `y[i, j, a, b]` that the ends
+of an edge take a and b.
+
+    minimise    sum c[i, a] x[i, a] + sum c[i, j, a, b] y[i, j, a, b]
+    subject to  sum over a of x[i, a] = 1                          one choice     `_consistency`
+                sum over b of y[i, j, a, b] = x[i, a], and for j   edges agree    `_consistency`
+                sum of the usages live at t <= budget              for some t     `memory_rows`
+
+Once `x` is integral so is `y`. Everything goes to CVXPY as one sparse matrix.
+"""
+
+import math
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from .limits import Limits
+from .problem import Candidates, Choices, Costs, Term
+
+_INTEGRAL = 1 - 1e-6
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Memory rows: `matrix @ variables <= limit`."""
+
+    matrix: Any
+    limit: float
+    elastic: bool = False
+    """Minimise the overflow of the rows, and the cost only to break ties."""
+
+
+@dataclass(frozen=True)
+class Answer:
+    values: np.ndarray
+    cost: float
+    bound: float
+    """No integral answer among the candidates is cheaper."""
+    prices: np.ndarray
+    """What one more byte in each row would save. Only a relaxation has them."""
+
+
+class IntegerProgram:
+    def __init__(
+        self,
+        costs: Costs,
+        candidates: Candidates,
+        usages: Sequence[Term] = (),
+        ceiling: float = math.inf,
+    ) -> None:
+        """The program over `candidates` alone, for answers that cost no more than `ceiling`."""
+        self.candidates = candidates
+        self._starts = np.cumsum([0, *map(len, candidates)])
+        self._node_count = total = int(self._starts[-1])
+        self._edge_starts: dict[tuple[int, ...], int] = {}
+        for first, second in costs.edges:
+            if len(candidates[first]) > 1 and len(candidates[second]) > 1:
+                self._edge_starts[first, second] = total
+                total += len(candidates[first]) * len(candidates[second])
+
+        # Taking out each term's minimum keeps small differences clear of rounding.
+        objective, self._offset = np.zeros(total), 0.0
+        for term in costs.terms():
+            table = term.among(candidates).ravel()
+            least = table.min() if table.min() < math.inf else 0.0
+            objective[self._columns(term.nodes)] += table - least
+            self._offset += least
+        slack = ceiling - self._offset + 1e-9 * abs(ceiling)
+        self._open = np.flatnonzero((objective <= slack) & (objective < math.inf))
+        self._total = total
+        self._objective = objective[self._open]
+        self._scale = (slack if slack < math.inf else self._objective.sum() / 10) / 1e4 or 1.0
+        self._equalities, self._targets = self._consistency()
+        self.usage_matrix = self._usage_matrix(usages)
+
+    def _columns(self, nodes: tuple[int, ...]) -> slice:
+        """An edge with a decided end needs no variables: those of its other end serve."""
+        if (start := self._edge_starts.get(nodes)) is not None:
+            return slice(start, start + math.prod(len(self.candidates[node]) for node in nodes))
+        node = max(nodes, key=lambda node: len(self.candidates[node]))
+        return slice(self._starts[node], self._starts[node + 1])
+
+    def _consistency(self) -> tuple[Any, np.ndarray]:
+        count = len(self.candidates)
+        rows = [np.repeat(np.arange(count), np.diff(self._starts))]
+        columns, signs = [np.arange(self._node_count)], [np.ones(self._node_count)]
+        for (first, second), start in self._edge_starts.items():
+            height, width = len(self.candidates[first]), len(self.candidates[second])
+            pairs = np.arange(height * width)
+            ends = np.r_[self._columns((first,)), self._columns((second,))]
+            rows += [
+                count + pairs // width,
+                count + height + pairs % width,
+                count + np.arange(len(ends)),
+            ]
+            columns += [start + pairs, start + pairs, ends]
+            signs += [np.ones(2 * len(pairs)), -np.ones(len(ends))]
+            count += len(ends)
+        entries = np.concatenate(signs), (np.concatenate(rows), np.concatenate(columns))
+        matrix = sparse.csc_array(entries, shape=(count, self._total))
+        return matrix[:, self._open], (np.arange(count) < len(self.candidates)).astype(float)
+
+    def _usage_matrix(self, usages: Sequence[Term]) -> Any:
+        """The size of each usage, as a linear function of the variables."""
+        if not usages:
+            return sparse.csr_array((0, len(self._open)))
+        tables = [usage.among(self.candidates).ravel() for usage in usages]
+        spans = [self._columns(usage.nodes) for usage in usages]
+        columns = np.concatenate([np.arange(span.start, span.stop) for span in spans])
+        entries = np.concatenate(tables), columns, np.cumsum([0, *map(len, tables)])
+        return sparse.csr_array(entries, shape=(len(usages), self._total))[:, self._open]
+
+    def memory_rows(self, live_counts: np.ndarray, budget: float, elastic: bool = False) -> Rows:
+        return Rows(sparse.csr_array(live_counts) @ self.usage_matrix, budget, elastic)
+
+    def relax(self, limits: Limits, rows: Rows | None = None) -> Answer | None:
+        """The LP relaxation. `None` if it is infeasible, or time ran out."""
+        return self._solve(limits, rows, integral=False)
+
+    def solve(self, limits: Limits, rows: Rows | None = None) -> Answer | None:
+        return self._solve(limits, rows, integral=True)
+
+    def weights(self, answer: Answer) -> list[np.ndarray]:
+        """For each node, the value of each candidate's variable."""
+        values = np.zeros(self._total)
+        values[self._open] = answer.values
+        return np.split(values[: self._node_count], self._starts[1:-1])
+
+    def rounded(self, answer: Answer) -> Choices:
+        weights = self.weights(answer)
+        return np.array([kept[w.argmax()] for kept, w in zip(self.candidates, weights)])
+
+    def undecided(self, answer: Answer) -> Candidates:
+        """All candidates of the nodes that `answer` leaves fractional, and its choice elsewhere."""
+        weights = self.weights(answer)
+        return [
+            kept[w > _INTEGRAL] if w.max() > _INTEGRAL else kept
+            for kept, w in zip(self.candidates, weights)
+        ]
+
+    def _solve(self, limits: Limits, rows: Rows | None, integral: bool) -> Answer | None:
+        import cvxpy  # It takes a second to import, and a saved plan never needs it.
+
+        if limits.seconds_left() <= 0 or len(self._open) == 0:
+            return None
+        binary = np.flatnonzero(self._open < self._node_count)
+        shape = len(self._open)
+        variables = cvxpy.Variable(shape, bounds=[0, 1], integer=(binary,) if integral else False)
+        objective = (self._objective / self._scale) @ variables
+        constraints = [self._equalities @ variables == self._targets]
+        unit = 1.0
+        if rows is not None:
+            unit = max(rows.limit, rows.matrix.max(), 1) / 1e3
+            overflow = cvxpy.Variable(nonneg=True) if rows.elastic else 0
+            constraints.append((rows.matrix / unit) @ variables <= rows.limit / unit + overflow)
+            if rows.elastic:
+                objective = overflow * 10 + objective * 1e-6
+        program = cvxpy.Problem(cvxpy.Minimize(objective), constraints)
+        options: dict[str, Any] = {"time_limit": min(limits.seconds_left(), 1e9), "threads": 1}
+        if integral:
+            options |= {"mip_rel_gap": limits.tolerance / 4, "mip_max_nodes": limits.branches}
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Solution may be inaccurate")
+                _interruptibly(lambda: program.solve(cvxpy.HIGHS, **options))
+        except cvxpy.SolverError:
+            return None
+        values = variables.value
+        # At a limit, CVXPY hands back whatever HiGHS last held, solution or not.
+        if values is None or np.abs(self._equalities @ values - self._targets).max() > 1e-4:
+            return None
+        if not integral and program.status != cvxpy.OPTIMAL:
+            return None
+        cost = float(self._objective @ values) + self._offset
+        if integral:
+            stats = program.solver_stats.extra_stats
+            gap = stats.objective_function_value - stats.mip_dual_bound
+            return Answer(values, cost, cost - gap * self._scale, np.zeros(0))
+        prices = np.zeros(0) if rows is None else constraints[1].dual_value * self._scale / unit
+        return Answer(values, cost, cost, np.maximum(prices, 0))
+
+
+def _interruptibly(work: Callable[[], object]) -> None:
+    """Python sees Ctrl-C only between its own instructions, so HiGHS runs in another thread."""
+    outcome: Future[object] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="jaxshard-solver", daemon=True).start()
+    while not wait([outcome], timeout=0.2).done:
+        pass
+    outcome.result()

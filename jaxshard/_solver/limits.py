@@ -1,0 +1,27 @@
+"""When a search may stop."""
+
+import math
+import time
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Only the deadline depends on the clock, so a search that ends before it is repeatable."""
+
+    deadline: float = math.inf
+    """On the clock of `time.monotonic`."""
+    tolerance: float = 0.01
+    """The gap to accept, as a share of the cost above `Costs.floor`."""
+    variables: int = 25_000
+    """The largest ILP to try."""
+    branches: int = 100
+    """The most branch-and-bound nodes to spend on one ILP."""
+    sweeps: int = 30
+    """The most rounds of message passing for one ranking."""
+
+    def seconds_left(self) -> float:
+        return self.deadline - time.monotonic()
+
+    def is_closed(self, cost: float, bound: float, floor: float) -> bool:
+        return cost < math.inf and cost - bound <= self.tolerance * (cost - floor) + 1e-12 * cost

@@ -1,0 +1,103 @@
+"""The solver's input. A cost may be infinite, which forbids a choice or a pair of choices."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+Choices = np.ndarray
+"""The index of one choice for each node."""
+
+Candidates = Sequence[np.ndarray]
+"""For each node, the sorted indices of the choices that remain open."""
+
+
+class Term(NamedTuple):
+    """A figure for each choice of one node, or for each pair of choices of two, in rising order."""
+
+    nodes: tuple[int, ...]
+    table: np.ndarray
+
+    @classmethod
+    def between(cls, first: int, second: int, table: np.ndarray) -> "Term":
+        if first == second:
+            return cls((first,), table.diagonal())
+        return cls((first, second), table) if first < second else cls((second, first), table.T)
+
+    def at(self, choices: Sequence[int]) -> float:
+        return self.table.item(*[choices[node] for node in self.nodes])
+
+    def among(self, candidates: Candidates) -> np.ndarray:
+        rows = self.table[candidates[self.nodes[0]]]
+        return rows if len(self.nodes) == 1 else rows[:, candidates[self.nodes[1]]]
+
+
+@dataclass(frozen=True)
+class Costs:
+    nodes: list[np.ndarray]
+    edges: dict[tuple[int, ...], np.ndarray]
+
+    def terms(self) -> list[Term]:
+        unary = [Term((node,), table) for node, table in enumerate(self.nodes)]
+        return unary + [Term(ends, table) for ends, table in self.edges.items()]
+
+    def plus(self, terms: Iterable[Term]) -> "Costs":
+        nodes, edges = list(self.nodes), dict(self.edges)
+        for ends, table in terms:
+            if len(ends) == 1:
+                nodes[ends[0]] = nodes[ends[0]] + table
+            else:
+                edges[ends] = edges[ends] + table if ends in edges else table
+        return Costs(nodes, edges)
+
+    def among(self, candidates: Candidates) -> "Costs":
+        return Costs(
+            [table[kept] for table, kept in zip(self.nodes, candidates)],
+            {ends: Term(ends, table).among(candidates) for ends, table in self.edges.items()},
+        )
+
+    def total(self, choices: Choices) -> float:
+        picked = choices.tolist()
+        unary = sum(table.item(choice) for table, choice in zip(self.nodes, picked))
+        return unary + sum(table.item(picked[i], picked[j]) for (i, j), table in self.edges.items())
+
+    def floor(self) -> float:
+        """What even the best choice of each node costs. Tolerances apply to the rest."""
+        return float(sum(table.min() for table in self.nodes))
+
+    def variables(self, candidates: Candidates) -> int:
+        """The size of the ILP over `candidates`."""
+        sizes = [len(kept) for kept in candidates]
+        pairs = (sizes[i] * sizes[j] for i, j in self.edges if sizes[i] > 1 and sizes[j] > 1)
+        return sum(sizes) + sum(pairs)
+
+
+@dataclass(frozen=True)
+class Problem:
+    costs: Costs
+    usages: list[Term]
+    """The sizes of buffers. One that depends on two nodes needs an edge between them in `costs`."""
+    lifetimes: np.ndarray
+    """A row for each buffer: it is live from `start` until before `stop`, and its size is
+    `usages[usage]`."""
+
+    def profile(self, sizes: np.ndarray) -> np.ndarray:
+        """The memory in use at each time, given the size of each usage."""
+        starts, stops, usages = self.lifetimes.T
+        length = stops.max(initial=0) + 1
+        born, freed = (np.bincount(times, sizes[usages], length) for times in (starts, stops))
+        return np.cumsum(born - freed)
+
+    def sizes(self, choices: Choices) -> np.ndarray:
+        picked = choices.tolist()
+        return np.array([usage.at(picked) for usage in self.usages])
+
+    def live_counts(self, time: int) -> np.ndarray:
+        """How many buffers of each usage are live at `time`."""
+        starts, stops, usages = self.lifetimes.T
+        return np.bincount(usages[(starts <= time) & (time < stops)], minlength=len(self.usages))
+
+    def least_peak(self) -> float:
+        """A bound: the peak if every buffer could be at its smallest."""
+        return float(self.profile(np.array([usage.table.min() for usage in self.usages])).max())
