@@ -14,11 +14,21 @@ from .compute import ComputeCosts
 from .resharding import route
 from .strategies import Strategies
 
-_LEAST_EXPOSED = 0.1
-"""Even a hidden collective takes memory bandwidth, and is seldom hidden to the last byte."""
+_LEAST_EXPOSED = 0.05
+"""A collective is seldom hidden to the last byte."""
 
 _AXIS_BIAS = 1e-3
 """Equal axes give mirror-image optima, which the LP would blend. This breaks the tie."""
+
+
+_PASSES = {
+    CollectiveKind.ALL_GATHER: 0,
+    CollectiveKind.REDUCE_SCATTER: 1,
+    CollectiveKind.ALL_REDUCE: 2,
+    CollectiveKind.PERMUTE: 2,
+    CollectiveKind.ALL_TO_ALL: 4,  # It is packed before and unpacked after.
+}
+"""Memory traffic, in passes over the operand. A gather instead writes its result."""
 
 
 class _Tariff(NamedTuple):
@@ -28,6 +38,7 @@ class _Tariff(NamedTuple):
     blocking_per_byte: np.ndarray
     hideable_latency: np.ndarray
     hideable_per_byte: np.ndarray
+    scatter_per_byte: np.ndarray
     local_passes: np.ndarray
     """The times that the whole tensor's worth of bytes is read or written on one device."""
     communicates: np.ndarray
@@ -37,7 +48,7 @@ class _Tariff(NamedTuple):
 class CommunicationCosts:
     def __init__(self, strategies: Strategies, compute: ComputeCosts, network: Network) -> None:
         self._strategies, self._compute, self._network = strategies, compute, network
-        self._overlaps = COMPILERS[network.hardware.platform].overlaps
+        self._compiler = COMPILERS[network.hardware.platform]
         self._tariffs: dict[tuple, _Tariff] = {}
         self._patterns: dict[int, list[float]] = {}
 
@@ -46,11 +57,36 @@ class CommunicationCosts:
         hideable = tariff.hideable_latency + size * tariff.hideable_per_byte
         window = transfer.hiding_flops / math.prod(self._network.sizes) / self._compute.flops
         exposed = np.maximum(hideable - window, _LEAST_EXPOSED * hideable)
-        traffic = size * tariff.local_passes
+        traffic = (
+            size
+            * tariff.local_passes
+            * (1 + self._compiler.strided_passes * self._is_strided(transfer))
+        )
         if transfer.breaks_fusion:
             traffic += 2 * self._compute.shard_bytes(transfer.source)[:, None] * tariff.communicates
         blocking = tariff.blocking_latency + size * tariff.blocking_per_byte
+        if PARTIAL in transfer.source.view:
+            blocking += size * tariff.scatter_per_byte * self._scatter_surcharge(transfer.target)
         return blocking + exposed + traffic / self._compute.bandwidth
+
+    def _is_strided(self, transfer: Transfer) -> np.ndarray:
+        """Whether the last dimension is split anew, so that no shard is one run of memory."""
+        last = len(transfer.source.tensor.shape) - 1
+        axis_bits = 1 << np.arange(len(self._network.sizes)) if last > 0 else 0
+        before, after = (
+            ((self._strategies.layouts(place) == last) * axis_bits).sum(axis=1)
+            for place in (transfer.source, transfer.target)
+        )
+        return before[:, None] != after
+
+    def _scatter_surcharge(self, place: Place) -> np.ndarray:
+        """The share by which a reduce-scatter into each layout costs more than it need."""
+        shards, shape = self._strategies.shard_shapes(place), place.tensor.shape
+        rows, columns = self._compiler.narrowest_scatter
+        least = [columns if dim == len(shape) - 1 else rows for dim in range(len(shape))]
+        is_split = shards < shape
+        padding = self._compiler.scatter_padding * ~is_split[:, -1:].any(axis=1)
+        return np.where((is_split & (shards < least)).any(axis=1), 1.0, padding)
 
     def changes(self, source: Place, target: Place) -> np.ndarray:
         """1 where the two layouts differ, else 0."""
@@ -101,13 +137,20 @@ class CommunicationCosts:
 
     def _price(self, source: list[int], target: list[int]) -> list[float]:
         steps = route(source, target, max(source + target, default=0) + 1, self._network)
-        times, passes = np.zeros((2, 2)), 0.0
+        times, scatter, passes = np.zeros((2, 2)), 0.0, 0.0
         for step in steps:
             if step.kind is not None:
                 share = step.share(self._network.sizes)
                 latency, per_byte = self._network.price(step.kind, step.axes)
+                latency += self._compiler.launch_seconds
                 bias = 1 + _AXIS_BIAS * min(step.axes)
-                times[int(step.kind in self._overlaps)] += latency * bias, per_byte * share * bias
-                if step.kind is CollectiveKind.ALL_TO_ALL:
-                    passes += 4 * share  # It is packed before and unpacked after.
-        return [*times.ravel(), passes, any(step.kind for step in steps), bool(steps)]
+                times[int(step.kind in self._compiler.overlaps)] += (
+                    latency * bias,
+                    per_byte * share * bias,
+                )
+                if step.kind is CollectiveKind.REDUCE_SCATTER:
+                    scatter = per_byte * share
+                passes += share * _PASSES[step.kind]
+                if step.kind is CollectiveKind.ALL_GATHER:
+                    passes += share * math.prod(self._network.sizes[axis] for axis in step.axes)
+        return [*times.ravel(), scatter, passes, any(step.kind for step in steps), bool(steps)]

@@ -7,6 +7,7 @@ import numpy as np
 from .._machine.compilers import COMPILERS
 from .._machine.hardware import Hardware
 from .._model.groups import Place
+from .._model.relayout import DirectRead
 from .._model.work import Matmul, Work
 from .strategies import Strategies
 
@@ -28,7 +29,22 @@ class ComputeCosts:
                 seconds_per_byte = operations / rate / (place.tensor.element_bytes or 1)
                 yield place.group, self.shard_bytes(place) * seconds_per_byte
         for matmul, count in work.matmuls.items():
-            yield matmul.result.group, count * self._matmul_seconds(matmul)
+            yield matmul.group, count * self._matmul_seconds(matmul)
+        for read, count in work.direct_reads.items():
+            passes = count * self.relayout_passes(read)
+            yield read.place.group, self.shard_bytes(read.place) * passes / self.bandwidth
+
+    def relayout_passes(self, read: DirectRead) -> np.ndarray:
+        """Zero if the two minor dimensions of a shard form a matrix that the dot can take."""
+        shards = self._strategies.shard_shapes(read.place)[:, read.order]
+        roles, (rows, lanes) = np.array(read.roles)[list(read.order)], self._compiler.tile
+        passes = np.zeros(len(shards))
+        for index, shard in enumerate(shards):
+            minor = np.flatnonzero(shard > 1)[-2:]
+            # An argument that would not fill its lanes does not arrive row-major.
+            if len(minor) == 2 and roles[minor].prod() != -1 and shard[minor[1]] % lanes == 0:
+                passes[index] = self._compiler.relayout_passes * max(1, rows / shard[minor[0]])
+        return passes
 
     def shard_bytes(self, place: Place) -> np.ndarray:
         key = self._strategies.key(place)
@@ -54,7 +70,7 @@ class ComputeCosts:
         return pairs[:, ~np.eye(rank, dtype=bool)].min(axis=1)
 
     def _matmul_seconds(self, matmul: Matmul) -> np.ndarray:
-        roles = np.array([*matmul.roles, -1])[self._strategies.of(matmul.result.group)]
+        roles = np.array([*matmul.roles, -1])[self._strategies.of(matmul.group)]
         batch, rows, columns, depth = (np.array(matmul.sizes) / self._strategies.ways(roles, 4)).T
         side, (streamed, _) = self._compiler.matrix_tile, self._compiler.tile
         # One operand is held in the matrix unit while the other streams through it.
@@ -63,7 +79,7 @@ class ComputeCosts:
             _round_up(rows, side) * _round_up(columns, streamed),
         )
         flops = 2 * batch * area * _round_up(depth, side)
-        traffic = sum(map(self.shard_bytes, (matmul.left, matmul.right, matmul.result)))
+        traffic = sum(map(self.shard_bytes, matmul.traffic))
         return np.maximum(flops / self.flops, traffic / self.bandwidth)
 
 

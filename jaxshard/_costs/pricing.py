@@ -1,7 +1,10 @@
 """States the program's demands, on one mesh, as a problem for the solver."""
 
+import math
+
 import numpy as np
 
+from .._machine.compilers import COMPILERS
 from .._machine.network import Network
 from .._model.build import Demands, Holding
 from .._solver.problem import Costs, Problem, Term
@@ -10,12 +13,19 @@ from .compute import ComputeCosts
 from .strategies import Strategies
 
 
+_THRIFT = 0.01
+"""Each buffer costs this share of a pass over it, so that of two equal plans the leaner wins."""
+
+
 class Pricing:
     def __init__(self, demands: Demands, axes: tuple[str, ...], network: Network) -> None:
         self.demands, self.network = demands, network
         self.strategies = Strategies(demands.spaces, axes, network.sizes)
         self.compute = ComputeCosts(self.strategies, network.hardware)
         self.communication = CommunicationCosts(self.strategies, self.compute, network)
+        compiler = COMPILERS[network.hardware.platform]
+        temporaries = max(demands.temporary_bytes / math.prod(network.sizes), 1)
+        self._slack = max(1.0, compiler.slack - compiler.on_chip_bytes / temporaries)
 
     def problem(self) -> Problem:
         demands = self.demands
@@ -25,14 +35,26 @@ class Pricing:
         for transfer, count in demands.transfers.items():
             ends = transfer.source.group, transfer.target.group
             terms.append(Term.between(*ends, count * self.communication.seconds(transfer)))
+        if host_bandwidth := self.network.hardware.host_bandwidth:
+            for place in demands.batch:  # Any plan must feed the even share.
+                fed = self.strategies.shard_shapes(place).prod(axis=1) * place.tensor.element_bytes
+                terms.append(Term((place.group,), (fed - fed.min()) / host_bandwidth))
+        usages = [self._usage(holding) for holding in demands.holdings]
+        counts = np.bincount(demands.lifetimes[:, 2], minlength=len(usages))
+        for usage, count in zip(usages, counts * (_THRIFT / self.compute.bandwidth)):
+            if len(usage.nodes) == 1:
+                terms.append(Term(usage.nodes, count * usage.table))
         sizes = [len(self.strategies.of(group)) for group in range(len(demands.spaces))]
         costs = Costs([np.zeros(size) for size in sizes], {}).plus(terms)
-        return Problem(
-            costs, [self._usage(holding) for holding in demands.holdings], demands.lifetimes
-        )
+        return Problem(costs, usages, demands.lifetimes)
 
     def _usage(self, holding: Holding) -> Term:
         size = self.compute.shard_bytes(holding.place)
+        if holding.is_temporary:
+            size = size * self._slack
+        if holding.relayout is not None:
+            read, scale = holding.relayout
+            size = size * scale * (self.compute.relayout_passes(read) > 0)
         if holding.ends is None:
             return Term((holding.place.group,), size)
         source, target = holding.ends

@@ -82,6 +82,7 @@ def _direct(current: Stacks, partial: Axes, goal: Stacks) -> Iterator[Step]:
         if axes := tuple(itertools.takewhile(partial.__contains__, wanted)):
             yield (step := _move(CollectiveKind.REDUCE_SCATTER, axes, current, None, dim))
             current, partial = step.after, tuple(axis for axis in partial if axis not in axes)
+            break  # XLA scatters a sum along one dimension only.
     if partial:
         yield Step(CollectiveKind.ALL_REDUCE, partial, current, current)
     while current != goal:

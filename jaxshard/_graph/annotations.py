@@ -6,8 +6,8 @@ from typing import NamedTuple
 from .records import Spec
 
 Chain = tuple[Spec | None, ...]
-"""The layouts that a value passes through. `None` is a barrier, which keeps XLA from merging what
-follows with an equal reshard elsewhere and holding its result in between."""
+"""The layouts that a value passes through. `None` is a barrier, which XLA neither fuses across
+nor looks through to merge two equal reshards."""
 
 
 class Constraint(NamedTuple):
@@ -24,9 +24,18 @@ class LocalOp(NamedTuple):
     results: tuple[Spec, ...]
 
 
+class MemoryOrder(NamedTuple):
+    """The order, major first, in which an op's result must lie in memory."""
+
+    op: int
+    dims: tuple[int, ...]
+    spec: Spec
+
+
 @dataclass(frozen=True)
 class Annotations:
     fingerprint: str
     """Of the graph that the numbers refer to."""
     constraints: tuple[Constraint, ...]
     local_ops: tuple[LocalOp, ...]
+    memory_orders: tuple[MemoryOrder, ...]

@@ -1,4 +1,4 @@
-"""Finds which dimension of each value descends from the batch. It informs people, not the plan."""
+"""Finds which dimension of each value descends from the batch."""
 
 from collections import Counter
 
@@ -7,6 +7,17 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from .records import Graph, Kind, Role
+
+
+def batch_arguments(graph: Graph) -> list[int]:
+    """The values of the arguments that have a batch dimension, and are not carried state."""
+    dimensions, carried = batch_dimensions(graph), _carried(graph)
+    values = (argument.value for argument in graph.arguments)
+    return [value for value in values if dimensions[value] is not None and value not in carried]
+
+
+def _carried(graph: Graph) -> set[int]:
+    return {value for index in graph.results for value in graph.ops[index].operands[1:]}
 
 
 def batch_dimensions(graph: Graph) -> list[int | None]:
@@ -32,7 +43,7 @@ def batch_dimensions(graph: Graph) -> list[int | None]:
     size = starts[-1] + 1
     adjacency = coo_array((np.ones(len(pairs)), np.array(pairs).T), shape=(size, size))
     families = connected_components(adjacency, directed=False)[1].tolist()
-    carried = {value for index in graph.results for value in graph.ops[index].operands[1:]}
+    carried = _carried(graph)
     leading = [a.value for a in graph.arguments if graph.tensors[a.value].shape]
     candidates = [families[starts[value]] for value in leading if value not in carried]
     matmuls, members = Counter(families[node] for node in kept_by_matmuls), Counter(families)

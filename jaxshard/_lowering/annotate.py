@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import sdy, stablehlo
 
@@ -28,6 +29,9 @@ def annotate(
     for local in annotations.local_ops:
         if site := sites[local.op]:
             annotator.run_locally(site.op, local)
+    for op, dims, spec in annotations.memory_orders:
+        if site := sites[op]:
+            annotator.run_locally(_keep_order(site.op.result, dims), LocalOp(op, (spec,), (spec,)))
     run_passes(main.parent, "sdy-lift-inlined-meshes")
 
 
@@ -36,22 +40,18 @@ class _Annotator:
         self._sizes = mesh
         self._mesh = sdy.MeshAttr.get([sdy.MeshAxisAttr.get(*axis) for axis in mesh.items()])
         self._sharding = functools.cache(self._make_sharding)
-        self._next: dict[tuple[ir.Value, Spec], ir.Value] = {}
-        self._barriers: dict[tuple[ir.Value, Chain], ir.Value] = {}
+        self._next: dict[tuple[ir.Value, Spec | None], ir.Value] = {}
 
     def follow(self, value: ir.Value, chain: Chain) -> ir.Value:
         """`value` at the end of `chain`. Chains that start alike share their constraints."""
-        for position, spec in enumerate(chain):
-            if spec is None:
-                key = value, chain[position:]
-                if key not in self._barriers:
-                    with _after(value), value.location:
-                        self._barriers[key] = stablehlo.OptimizationBarrierOp([value]).result
-                value = self._barriers[key]
-                continue
+        for spec in chain:
             if (value, spec) not in self._next:
                 with _after(value), value.location:
-                    self._next[value, spec] = sdy.sharding_constraint(value, self._sharding(spec))
+                    self._next[value, spec] = (
+                        stablehlo.OptimizationBarrierOp([value]).results[0]
+                        if spec is None
+                        else sdy.sharding_constraint(value, self._sharding(spec))
+                    )
             value = self._next[value, spec]
         return value
 
@@ -92,6 +92,22 @@ class _Annotator:
             for axes in spec
         ]
         return sdy.TensorShardingAttr.get(self._mesh, dims)
+
+
+def _keep_order(value: ir.Value, dims: tuple[int, ...]) -> ir.Operation:
+    """Adds what `with_layout_constraint` lowers to. XLA would gather its operand."""
+    minor_first = np.array(dims[::-1], dtype=np.int64)
+    layouts = ir.ArrayAttr.get([ir.DenseIntElementsAttr.get(minor_first, type=ir.IndexType.get())])
+    with _after(value), value.location:
+        call = stablehlo.CustomCallOp(
+            [value.type],
+            [value],
+            "LayoutConstraint",
+            operand_layouts=layouts,
+            result_layouts=layouts,
+        )
+    value.replace_all_uses_except(call.results[0], call.operation)
+    return call.operation
 
 
 def _after(value: ir.Value) -> ir.InsertionPoint:

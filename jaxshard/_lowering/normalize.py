@@ -5,7 +5,7 @@ with the same ops in the same order.
 """
 
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import sdy
+from jaxlib.mlir.dialects import sdy, stablehlo
 from jaxlib.mlir.passmanager import PassManager
 
 from . import sources
@@ -26,6 +26,7 @@ def normalize(module: ir.Operation) -> ir.Operation:
     _Inliner(functions).flatten("main")
     run_passes(module, "symbol-dce", "cse")
     _unshare_broadcasts(main)
+    _fold_transposed_products(main)
     return main
 
 
@@ -63,6 +64,37 @@ def _unshare_broadcasts(main: ir.Operation) -> None:
         uses = [(use.owner, use.operand_number) for use in op.result.uses]
         for user, position in uses[1:]:
             user.operands[position] = op.clone(ir.InsertionPoint(op)).result
+
+
+def _fold_transposed_products(main: ir.Operation) -> None:
+    """Turns `(a @ b).T` into `b.T @ a.T`, as XLA would if no constraint came between the two.
+
+    JAX writes weight gradients this way. Left alone, the transpose becomes a column-major array,
+    and the weights and the optimizer's state are copied to match. In a loop it meets neither.
+    """
+    for transpose in find_ops(main, "stablehlo.transpose"):
+        product = transpose.operands[0]
+        dot = product.owner
+        if not isinstance(dot, stablehlo.DotGeneralOp) or transpose.parent != main:
+            continue
+        numbers = stablehlo.DotDimensionNumbers(dot.dot_dimension_numbers)
+        batch = len(numbers.lhs_batching_dimensions)
+        is_swap = list(transpose.attributes["permutation"]) == [*range(batch), batch + 1, batch]
+        is_matrix = dot.lhs.type.rank == dot.rhs.type.rank
+        if not (is_swap and is_matrix) or dot.algorithm or len(list(product.uses)) > 1:
+            continue
+        dot.operands[0], dot.operands[1] = dot.rhs, dot.lhs
+        dot.dot_dimension_numbers = stablehlo.DotDimensionNumbers.get(
+            lhs_batching_dimensions=numbers.rhs_batching_dimensions,
+            rhs_batching_dimensions=numbers.lhs_batching_dimensions,
+            lhs_contracting_dimensions=numbers.rhs_contracting_dimensions,
+            rhs_contracting_dimensions=numbers.lhs_contracting_dimensions,
+        )
+        if dot.precision_config:
+            dot.precision_config = ir.ArrayAttr.get(list(dot.precision_config)[::-1])
+        product.set_type(transpose.result.type)
+        transpose.result.replace_all_uses_with(product)
+        transpose.erase()
 
 
 class _Inliner:

@@ -188,7 +188,8 @@ def _convolution(op: ir.Operation, operands: Tensors, results: Tensors) -> Rule:
     ):
         if (size := op.attributes[count].value) > 1:
             groups = size
-            add(Factor(size, Role.PARALLEL), grouped, kernel_outputs, output_features)
+            add(Factor(size, Role.WHOLE), grouped, kernel_outputs, output_features)
+    # XLA gathers both operands if the groups are split along with anything else.
     within_group = Role.PARALLEL if groups == 1 else Role.WHOLE
     add(Factor(output[output_batch[1]], Role.PARALLEL), image_batch, output_batch)
     add(Factor(kernel[kernel_inputs[1]], Role.REDUCED), image_features, kernel_inputs)

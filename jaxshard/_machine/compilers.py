@@ -14,6 +14,23 @@ class Compiler:
     matmul_efficiency: float = 1.0
     memory_efficiency: float = 1.0
     fuses_into_matmul: bool = False
+    needs_fences: bool = False
+    """It makes some fusions that cost it dearly, unless a barrier is in the way."""
+    launch_seconds: float = 0.0
+    """What a collective costs beyond the network, as it splits the kernels around it."""
+    slack: float = 1.0
+    """The memory that the compiler takes for temporaries, over the most that are live at once in
+    program order: fragmentation, prefetches, and copies between layouts."""
+    on_chip_bytes: float = 0.0
+    """So much of the temporaries stays out of main memory."""
+    relayout_passes: float = 0.0
+    """The cost, in passes over it, of copying an array so that other dimensions are minor."""
+    narrowest_scatter: tuple[int, int] = (1, 1)
+    """A reduce-scatter to fewer rows, or fewer columns, becomes an all-reduce and a slice."""
+    scatter_padding: float = 0.0
+    """The share by which a reduce-scatter is padded, unless it is along the last dimension."""
+    strided_passes: float = 0.0
+    """The extra memory traffic of a collective along the last dimension, as a share."""
     overlaps: frozenset[CollectiveKind] = frozenset()
     """The collectives that run beside compute."""
 
@@ -24,15 +41,24 @@ COMPILERS = {
     "tpu": Compiler(
         tile=(8, 128),
         matrix_tile=128,
-        matmul_efficiency=0.8,
+        matmul_efficiency=0.85,
+        needs_fences=True,
+        launch_seconds=2e-6,
+        slack=1.3,
         memory_efficiency=0.65,
         fuses_into_matmul=True,
+        on_chip_bytes=96 * 2**20,
+        relayout_passes=2.0,
+        narrowest_scatter=(8, 256),
+        scatter_padding=0.1,
         overlaps=frozenset({CollectiveKind.ALL_GATHER, CollectiveKind.PERMUTE}),
     ),
     "gpu": Compiler(
         matrix_tile=64,
         matmul_efficiency=0.7,
         memory_efficiency=0.85,
+        slack=1.3,
+        strided_passes=1.0,
         overlaps=frozenset(CollectiveKind),
     ),
 }

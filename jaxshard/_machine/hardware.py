@@ -21,6 +21,7 @@ class Hardware:
         link_bandwidth: Bytes/s, one way: of each link of a torus, or into the switch.
         link_latency: Seconds: for each hop of a torus, or for a collective through the switch.
         vector_flops: Elementwise operations/s. If `None`, only memory bandwidth bounds them.
+        host_bandwidth: Bytes/s from the host, at which a batch is fed. If `None`, that is free.
         torus: The shape of the grid that links a node's devices. If `None`, a switch does.
         wraparound: For each axis of the torus, whether its ends are linked. Default: none are.
         nodes: The number of nodes (GPU hosts, or TPU slices), joined by a slower network.
@@ -38,6 +39,7 @@ class Hardware:
     link_bandwidth: float
     link_latency: float
     vector_flops: float | None = None
+    host_bandwidth: float | None = None
     torus: tuple[int, ...] | None = None
     wraparound: tuple[bool, ...] | None = None
     nodes: int = 1
@@ -52,7 +54,7 @@ class Hardware:
             _check_figure(field, getattr(self, field))
         for field in ("link_latency", "network_latency"):
             _check_figure(field, getattr(self, field), may_be_zero=True)
-        for field in ("vector_flops", "network_bandwidth"):
+        for field in ("vector_flops", "host_bandwidth", "network_bandwidth"):
             if getattr(self, field) is not None:
                 _check_figure(field, getattr(self, field))
         for field in ("torus", "wraparound"):
@@ -151,6 +153,7 @@ def _chip(
         # A TPU's runtime keeps a little. On a GPU, JAX takes 75% of what the driver leaves.
         memory_bytes=round((gib - 0.25 if is_tpu else gib * 0.74) * GiB),
         memory_bandwidth=memory,
+        host_bandwidth=1.6e10 if is_tpu else 3.2e10,
         link_bandwidth=link,
         link_latency=1e-6 if is_tpu else 1e-5,
         network_bandwidth=network,
@@ -160,7 +163,7 @@ def _chip(
 _GPUS_PER_NODE = 8
 _CUBE_CHIPS = ("tpu-v4", "tpu-v5p")  # these wrap around only in whole 4x4x4 cubes
 
-# Figures from "How to Scale Your Model", but for the vector rates, which are estimates.
+# Figures from "How to Scale Your Model", but for the vector and host rates: those are estimates.
 CHIPS = {
     chip.name: chip
     for chip in (

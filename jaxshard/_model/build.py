@@ -1,16 +1,21 @@
 """Runs the analyses, and sums their findings over each class of tied groups."""
 
+import functools
 from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from .._graph.batch import batch_arguments
 from .._graph.records import Graph
+from .._machine.compilers import Compiler
+from .._solver.problem import live_bytes
 from .fusion import Fusion, fuse
 from .groups import Grouping, Place, Space, group_ops
 from .liveness import Buffer, live_buffers
 from .overlap import hiding_flops
+from .relayout import DirectRead, direct_reads
 from .tying import tie
 from .work import Halo, Work, count_work
 
@@ -30,6 +35,8 @@ class Holding(NamedTuple):
     place: Place
     ends: tuple[Place, Place] | None
     """If set, it exists only if these differ in layout."""
+    relayout: tuple[DirectRead, float] | None
+    is_temporary: bool
 
 
 @dataclass(frozen=True)
@@ -39,10 +46,18 @@ class Demands:
     spaces: list[Space]
     work: Work
     halos: Counter[Halo]
+    batch: list[Place]
+    """The arguments that are fed anew for each call."""
     transfers: Counter[Transfer]
     holdings: list[Holding]
     lifetimes: np.ndarray
     """For each buffer: its start, its stop and its holding."""
+
+    @functools.cached_property
+    def temporary_bytes(self) -> float:
+        """The most that temporaries hold at once, with nothing sharded or copied."""
+        sizes = [h.place.tensor.bytes * (h.is_temporary and not h.ends) for h in self.holdings]
+        return float(live_bytes(self.lifetimes, np.array(sizes)).max())
 
 
 @dataclass(frozen=True)
@@ -61,11 +76,15 @@ class Model:
         return _tied(self.classes, place)
 
 
-def build_model(graph: Graph, fuses_into_matmul: bool) -> Model:
+def build_model(graph: Graph, compiler: Compiler) -> Model:
     grouping = group_ops(graph)
-    fusion = fuse(graph, grouping.free, fuses_into_matmul)
+    fusion = fuse(graph, grouping.free, compiler)
     work = count_work(graph, grouping, fusion)
     buffers = live_buffers(graph, grouping, fusion)
+    for index, value, read, scale in direct_reads(graph, grouping):
+        work.direct_reads[read] += graph.ops[index].repeats
+        if scale:
+            buffers.append(Buffer(0, len(graph.ops), read.place, value, relayout=(read, scale)))
     classes = tie(grouping, work)
     transfers = _transfers(graph, grouping, fusion, classes)
 
@@ -73,7 +92,12 @@ def build_model(graph: Graph, fuses_into_matmul: bool) -> Model:
     lifetimes = []
     for buffer in buffers:
         ends = None if buffer.link is None else transfers[buffer.link][0][:2]
-        holding = Holding(_tied(classes, buffer.place), ends)
+        place = _tied(classes, buffer.place)
+        relayout = buffer.relayout and (
+            buffer.relayout[0]._replace(place=place),
+            buffer.relayout[1],
+        )
+        holding = Holding(place, ends, relayout, buffer.stop - buffer.start < len(graph.ops))
         lifetimes.append((buffer.start, buffer.stop, holdings.setdefault(holding, len(holdings))))
     transfer_counts: Counter[Transfer] = Counter()
     for transfer, repeats in transfers:
@@ -87,6 +111,7 @@ def build_model(graph: Graph, fuses_into_matmul: bool) -> Model:
         list(dict(zip(classes, grouping.spaces)).values()),
         tied_work(work, classes),
         halo_counts,
+        [_tied(classes, grouping.origins[value]) for value in batch_arguments(graph)],
         transfer_counts,
         list(holdings),
         np.array(lifetimes, dtype=np.int64).reshape(-1, 3),
@@ -100,10 +125,10 @@ def tied_work(work: Work, classes: list[int]) -> Work:
         for place, count in counts.items():
             sums[_tied(classes, place)] += count
     for matmul, count in work.matmuls.items():
-        left, right, result = (
-            _tied(classes, p) for p in (matmul.left, matmul.right, matmul.result)
-        )
-        total.matmuls[matmul._replace(left=left, right=right, result=result)] += count
+        traffic = tuple(_tied(classes, place) for place in matmul.traffic)
+        total.matmuls[matmul._replace(group=classes[matmul.group], traffic=traffic)] += count
+    for read, count in work.direct_reads.items():
+        total.direct_reads[read._replace(place=_tied(classes, read.place))] += count
     return total
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from .._graph.records import Graph, Kind, Op
 from .fusion import Fusion
 from .groups import Grouping, Link, Place
+from .relayout import DirectRead
 
 _WRITERS = (Kind.STORE, Kind.RESULT)
 
@@ -21,6 +22,8 @@ class Buffer(NamedTuple):
     value: int
     link: int | None = None
     """If set, the buffer exists only if this link changes the layout. `place` is one of its ends."""
+    relayout: tuple[DirectRead, float] | None = None
+    """If set, it exists only if this read needs a copy, and is so many times the size of `place`."""
 
 
 def live_buffers(graph: Graph, grouping: Grouping, fusion: Fusion) -> list[Buffer]:
@@ -31,7 +34,9 @@ class _Liveness:
     def __init__(self, graph: Graph, grouping: Grouping, fusion: Fusion) -> None:
         self.graph, self.grouping, self.fusion = graph, grouping, fusion
         self.end = len(graph.ops)
-        self.born = graph.producers()
+        self.producers = graph.producers()
+        self.born = [fusion.times[op] for op in self.producers]
+        self.loop_ends = self._loop_ends()
         self.last_read = self._last_reads()
         self.donated = {argument.value for argument in graph.arguments if argument.donated}
         self.overwritten = {op.operands[1] for op in graph.ops if op.kind is Kind.STORE}
@@ -41,10 +46,25 @@ class _Liveness:
         """For each value, the last read of it or of a value that takes over its buffer."""
         self._share_buffers()
 
+    def _loop_ends(self) -> dict[int, int]:
+        """For each carry, when its loop ends."""
+        ends: dict[int, int] = {}
+        for region in self.graph.regions:
+            index = region.start - 1
+            while index >= 0 and self.graph.ops[index].kind is Kind.ENTER:
+                ends.setdefault(self.graph.ops[index].results[0], region.stop)
+                index -= 1
+        return ends
+
+    def _has_left_its_loop(self, value: int, time: int) -> bool:
+        return time >= self.loop_ends.get(value, self.end)
+
     def _last_reads(self) -> list[int]:
         last = list(self.born)
         for index, op in enumerate(self.graph.ops):
-            time = self.fusion.kernels[index][-1]
+            time = self.fusion.span(index)[1]
+            if op.kind is Kind.ALIAS and self._has_left_its_loop(op.operands[0], index):
+                continue  # This is the last trip's value, not the one that the body reads.
             for value in op.operands[:1] if op.kind in _WRITERS else op.operands:
                 if time > last[value]:
                     last[value] = time
@@ -57,18 +77,14 @@ class _Liveness:
         return last
 
     def _is_carry(self, value: int) -> bool:
-        return self.graph.ops[self.born[value]].kind in (Kind.ENTER, Kind.SLOT)
+        return self.graph.ops[self.producers[value]].kind in (Kind.ENTER, Kind.SLOT)
 
     def _is_argument(self, value: int) -> bool:
-        return self.graph.ops[self.born[value]].kind is Kind.ARGUMENT
+        return self.graph.ops[self.producers[value]].kind is Kind.ARGUMENT
 
     def _share_buffers(self) -> None:
-        for region in self.graph.regions:
-            index = region.start - 1
-            while index >= 0 and self.graph.ops[index].kind is Kind.ENTER:
-                (carry,) = self.graph.ops[index].results
-                self.held_until[carry] = max(self.held_until[carry], region.stop)
-                index -= 1
+        for carry, end in self.loop_ends.items():
+            self.held_until[carry] = max(self.held_until[carry], end)
         heirs = []
         for index, op in enumerate(self.graph.ops):
             if self._works_in_place(index, op):
@@ -140,22 +156,26 @@ class _Liveness:
         if self._is_argument(value):
             return 0, self.end
         # An elementwise kernel can overwrite an operand that it is the last to read.
-        delay = self.graph.ops[self.born[value]].kind is Kind.ELEMENTWISE
+        kernel = self.producers[value]
+        delay = self.graph.ops[kernel].kind is Kind.ELEMENTWISE and self.born[value] == kernel
         return self.born[value] + delay, min(self.end, self.held_until[value] + 1)
 
     def _copies(self, number: int, link: Link) -> list[Buffer]:
         ops, value = self.graph.ops, link.value
         born = self.born[value]
-        is_home_counted = self.fusion.stored[value] and self.owner[value] == value
-        if link.settles and is_home_counted and not self._is_argument(value):
-            return [Buffer(born, born + 1, link.source, value, number)]
-        times = []
+        buffers = []
+        if link.settles and not self._is_argument(value):
+            buffers.append(Buffer(born, born + 1, link.source, value, number))
+            if self.fusion.stored[value] and self.owner[value] == value:
+                return buffers  # Its home is counted already.
+        times: list[int] = [born] if link.settles else []
         for user, position in link.uses:
             op = ops[user]
             if op.kind not in _WRITERS:
-                times += self.fusion.kernels[user]
+                times += self.fusion.span(user)
             if position == 0 and op.results and self.owner[op.results[0]] == self.owner[value]:
                 times.append(self.held_until[op.results[0]])
-        if not times:
-            return []
-        return [Buffer(min(times), min(self.end, max(times) + 1), link.target, value, number)]
+        if times:
+            stop = min(self.end, max(times) + 1)
+            buffers.append(Buffer(min(times), stop, link.target, value, number))
+        return buffers

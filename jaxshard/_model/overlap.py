@@ -1,8 +1,8 @@
 """Finds how much compute each transfer could hide behind.
 
-A weight is ready long before its matmul, so its gather can run beside earlier work. An activation
-that the very next kernel needs cannot. No transfer may claim more than the matmuls that it serves
-take, which keeps several from hiding behind the same compute.
+A weight is ready when its loop body begins, so its gather can run beside earlier work, and a
+gradient's sum is not needed until later. XLA seldom finds room for an activation's. No transfer
+may claim more than its own matmul takes, which keeps several from hiding behind the same compute.
 """
 
 import itertools
@@ -32,10 +32,9 @@ def hiding_flops(graph: Graph, fusion: Fusion, links: list[Link]) -> list[float]
             last = min(needed[user] for user, _ in link.uses)
             stop = next((edge for edge in sorted(edges) if producer < edge < last), last)
             return min(before[stop] - before[producer + 1], flops[producer])
-        kernels = {kernel for user, _ in link.uses for kernel in fusion.kernels[user]}
-        first = min(kernels)
-        start = max(ready[link.value], fences[first])
-        return min(before[first] - before[start], sum(flops[kernel] for kernel in kernels))
+        first = min(min(fusion.kernels[user]) for user, _ in link.uses)
+        start = fences[first]
+        return min(before[first] - before[start], flops[first]) if ready[link.value] <= start else 0
 
     # Rounding lets repeated layers share a table.
     return [float(f"{max(window(link), 0):.2g}") for link in links]
@@ -49,7 +48,7 @@ def _ready_times(graph: Graph) -> list[int]:
     """The earliest point at which each value could be made."""
     ready = [0] * len(graph.tensors)
     for index, op in enumerate(graph.ops):
-        if op.kind in _NEEDS_NO_KERNEL:
+        if op.kind in _NEEDS_NO_KERNEL or op.kind is Kind.ALIAS:
             time = max([ready[value] for value in op.operands], default=0)
         else:
             time = 0 if op.kind is Kind.ARGUMENT else index + 1

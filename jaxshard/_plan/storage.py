@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from .._errors import PlanError
-from .._graph.annotations import Annotations, Chain, Constraint, LocalOp
+from .._graph.annotations import Annotations, Chain, Constraint, LocalOp, MemoryOrder
 from .._graph.records import Spec
 from .plan import Plan
 from .records import Stage
@@ -72,6 +72,7 @@ class _StoredAnnotations:
     constraints: tuple[int, ...]
     """Op, operand and chain, over and over."""
     local_ops: tuple[LocalOp, ...]
+    memory_orders: tuple[MemoryOrder, ...]
 
     @classmethod
     def pack(cls, annotations: Annotations) -> "_StoredAnnotations":
@@ -81,14 +82,15 @@ class _StoredAnnotations:
             for op, operand, chain in annotations.constraints
             for number in (op, operand, chains.setdefault(chain, len(chains)))
         )
-        return cls(annotations.fingerprint, tuple(chains), numbers, annotations.local_ops)
+        extras = annotations.local_ops, annotations.memory_orders
+        return cls(annotations.fingerprint, tuple(chains), numbers, *extras)
 
     def unpack(self) -> Annotations:
         ops, operands, chains = (self.constraints[i::3] for i in range(3))
         if len(ops) != len(chains) or not set(chains) <= set(range(len(self.chains))):
             raise ValueError("its constraints do not match its chains")
         constraints = map(Constraint, ops, operands, (self.chains[chain] for chain in chains))
-        return Annotations(self.fingerprint, tuple(constraints), self.local_ops)
+        return Annotations(self.fingerprint, tuple(constraints), self.local_ops, self.memory_orders)
 
 
 def _stored_fields(record: Any) -> list[str]:

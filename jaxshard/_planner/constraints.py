@@ -5,11 +5,14 @@ constrained. Within a group there is one way to propagate.
 """
 
 from collections import Counter
+from collections.abc import Iterator
 
-from .._graph.annotations import Annotations, Chain, Constraint, LocalOp
+from .._graph.annotations import Annotations, Chain, Constraint, LocalOp, MemoryOrder
 from .._graph.records import Kind
+from .._machine.compilers import COMPILERS
 from .._machine.network import CollectiveKind
 from .._model.groups import Link, Place, Use
+from .._model.relayout import updates_in_place
 from .decisions import Decisions
 
 _PROPAGATING = {Kind.ELEMENTWISE, Kind.BROADCAST, Kind.ALIAS}
@@ -40,9 +43,32 @@ def annotations_of(decisions: Decisions) -> Annotations:
             results = tuple(decisions.spec(grouping.origins[value]) for value in op.results)
             local_ops.append(LocalOp(index, specs, results))
 
+    users = graph.users()
+    for value in decisions.model.fusion.fenced:
+        home = decisions.spec(grouping.homes[value])
+        for user in set(users[value]):
+            use = user, graph.ops[user].operands.index(value)
+            first, *rest = chains.get(use, (home,))
+            chains[use] = (first, None, first, *rest)
+
     # A scalar has one layout.
     constraints = [Constraint(*use, chain) for use, chain in sorted(chains.items()) if chain[0]]
-    return Annotations(graph.fingerprint, tuple(constraints), tuple(local_ops))
+    orders = tuple(_memory_orders(decisions))
+    return Annotations(graph.fingerprint, tuple(constraints), tuple(local_ops), orders)
+
+
+def _memory_orders(decisions: Decisions) -> Iterator[MemoryOrder]:
+    """Keeps an argument that is updated in place as it arrived. A TPU's compiler would otherwise
+    copy all of it, there and back, to match the order of a small update."""
+    model, pricing = decisions.model, decisions.pricing
+    rows, lanes = COMPILERS[pricing.network.hardware.platform].tile
+    for index in updates_in_place(model.graph) if lanes > 1 else ():
+        place = model.grouping.origins[model.graph.ops[index].results[0]]
+        shard = pricing.strategies.shard_shapes(model.tied(place))[decisions.choice(place.group)]
+        dims = sorted(range(len(shard)), key=lambda dim: shard[dim] > 1)
+        # Only of a shard that fills its tiles is the order known.
+        if len(dims) > 1 and shard[dims[-1]] % lanes == 0 and shard[dims[-2]] % rows == 0:
+            yield MemoryOrder(index, tuple(dims), decisions.spec(place))
 
 
 def _extend(

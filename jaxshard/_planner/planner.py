@@ -33,7 +33,7 @@ def plan_graph(
 ) -> tuple[Plan, Decisions]:
     hardware = topology.hardware
     report(f"analysing {len(graph.ops):,} ops")
-    model = build_model(graph, COMPILERS[hardware.platform].fuses_into_matmul)
+    model = build_model(graph, COMPILERS[hardware.platform])
     limit = budget or int(hardware.memory_bytes * (1 - _HEADROOM))
     limits = Limits(deadline=time.monotonic() + time_limit)
     outcome = MeshSearch(model, topology, mesh, report).fastest(limit, limits)

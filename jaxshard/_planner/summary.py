@@ -79,10 +79,10 @@ def largest_buffers(decisions: Decisions) -> tuple[PlannedArray, ...]:
         name = paths.get(buffer.value) or f"{op.name} at {op.source}".removesuffix(" at ")
         if buffer.link is not None:
             name += " (resharded)"
-        if size := round(live_sizes[index]):
-            arrays.append(
-                PlannedArray(name, tensor.shape, tensor.dtype, decisions.spec(buffer.place), size)
-            )
+        if live_sizes[index]:
+            spec, size = decisions.spec(buffer.place), decisions.shard_bytes(buffer.place)
+            size = round(size * (buffer.relayout[1] if buffer.relayout else 1))
+            arrays.append(PlannedArray(name, tensor.shape, tensor.dtype, spec, size))
     return tuple(arrays)
 
 

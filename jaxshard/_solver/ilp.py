@@ -25,7 +25,18 @@ from scipy import sparse
 from .limits import Limits
 from .problem import Candidates, Choices, Costs, Term
 
-_INTEGRAL = 1 - 1e-6
+_NEGLIGIBLE = 1e-6
+# These pay on hard programs that are solved once. Ours are small, and many.
+_SLOW_HEURISTICS = dict.fromkeys(
+    (
+        "mip_allow_restart",
+        "mip_heuristic_run_rins",
+        "mip_heuristic_run_rens",
+        "mip_heuristic_run_root_reduced_cost",
+        "mip_heuristic_run_feasibility_jump",
+    ),
+    False,
+)
 
 
 @dataclass(frozen=True)
@@ -75,7 +86,7 @@ class IntegerProgram:
             self._offset += least
         slack = ceiling - self._offset + 1e-9 * abs(ceiling)
         self._open = np.flatnonzero((objective <= slack) & (objective < math.inf))
-        self._total = total
+        self._total, self.size = total, len(self._open)
         self._objective = objective[self._open]
         self._scale = (slack if slack < math.inf else self._objective.sum() / 10) / 1e4 or 1.0
         self._equalities, self._targets = self._consistency()
@@ -138,12 +149,11 @@ class IntegerProgram:
         weights = self.weights(answer)
         return np.array([kept[w.argmax()] for kept, w in zip(self.candidates, weights)])
 
-    def undecided(self, answer: Answer) -> Candidates:
-        """All candidates of the nodes that `answer` leaves fractional, and its choice elsewhere."""
-        weights = self.weights(answer)
+    def support(self, answer: Answer, also: Choices) -> Candidates:
+        """The choices that `answer` gives any weight, and those of `also`."""
         return [
-            kept[w > _INTEGRAL] if w.max() > _INTEGRAL else kept
-            for kept, w in zip(self.candidates, weights)
+            np.union1d(kept[weights > _NEGLIGIBLE], [choice])
+            for kept, weights, choice in zip(self.candidates, self.weights(answer), also)
         ]
 
     def _solve(self, limits: Limits, rows: Rows | None, integral: bool) -> Answer | None:
@@ -167,6 +177,7 @@ class IntegerProgram:
         options: dict[str, Any] = {"time_limit": min(limits.seconds_left(), 1e9), "threads": 1}
         if integral:
             options |= {"mip_rel_gap": limits.tolerance / 4, "mip_max_nodes": limits.branches}
+            options |= _SLOW_HEURISTICS
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Solution may be inaccurate")

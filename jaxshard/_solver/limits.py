@@ -14,7 +14,9 @@ class Limits:
     tolerance: float = 0.01
     """The gap to accept, as a share of the cost above `Costs.floor`."""
     variables: int = 25_000
-    """The largest ILP to try."""
+    """The largest program to relax."""
+    integer_variables: int = 1500
+    """The largest to branch on. Of a larger one, only the choices that its relaxation uses stay."""
     branches: int = 100
     """The most branch-and-bound nodes to spend on one ILP."""
     sweeps: int = 30

@@ -2,8 +2,6 @@
 
 import math
 
-import numpy as np
-
 from .eliminate import eliminate
 from .ilp import IntegerProgram
 from .limits import Limits
@@ -29,10 +27,9 @@ def minimize(costs: Costs, limits: Limits, cutoff: float = math.inf) -> tuple[Ch
         has_stalled = limits.is_closed(previous, cost, floor) and size > limits.variables / 10
         if width > _FIRST_WIDTH and (size > limits.variables or has_stalled):
             break
-        choices, shortlist_bound = _solve(core, candidates, cost, floor, limits)
+        choices, shortlist_bound = _improve(core, candidates, best, floor, limits)
         previous = cost if width > _FIRST_WIDTH else math.inf
-        if choices is not None and core.total(choices) < cost:
-            best, cost = choices, core.total(choices)
+        best, cost = choices, core.total(choices)
         if is_complete:
             bound = max(bound, min(shortlist_bound, cost))
         if is_complete or limits.seconds_left() <= 0:
@@ -41,21 +38,25 @@ def minimize(costs: Costs, limits: Limits, cutoff: float = math.inf) -> tuple[Ch
     return reduction.expand(best), bound + constant
 
 
-def _solve(
-    costs: Costs, candidates: Candidates, ceiling: float, floor: float, limits: Limits
-) -> tuple[Choices | None, float]:
-    """The relaxation is mostly integral, so branch first on the few nodes where it is not."""
-    program = IntegerProgram(costs, candidates, ceiling=ceiling)
-    relaxed = program.relax(limits)
+def _improve(
+    costs: Costs, candidates: Candidates, best: Choices, floor: float, limits: Limits
+) -> tuple[Choices, float]:
+    """The best of `candidates`, and a bound on them. The relaxation is mostly integral, so branch
+    first on the few choices that it blends."""
+    whole = IntegerProgram(costs, candidates, ceiling=costs.total(best))
+    relaxed = whole.relax(limits)
     if relaxed is None:
-        return None, -math.inf
-    found, bound = [program.rounded(relaxed)], relaxed.bound
-    for open_choices in (program.undecided(relaxed), candidates):
-        cost = min(ceiling, *map(costs.total, found))
-        if limits.is_closed(cost, bound, floor):
-            break
-        program = IntegerProgram(costs, open_choices, ceiling=cost)
-        if answer := program.solve(limits):
-            found.append(program.rounded(answer))
-            bound = max(bound, answer.bound) if open_choices is candidates else bound
-    return found[int(np.argmin([costs.total(choices) for choices in found]))], bound
+        return best, -math.inf
+    best, bound = min(best, whole.rounded(relaxed), key=costs.total), relaxed.bound
+    if not limits.is_closed(costs.total(best), bound, floor):
+        blended = IntegerProgram(costs, whole.support(relaxed, best), ceiling=costs.total(best))
+        if answer := blended.solve(limits):
+            best = min(best, blended.rounded(answer), key=costs.total)
+    is_small = whole.size <= limits.integer_variables
+    if is_small and not limits.is_closed(costs.total(best), bound, floor):
+        if answer := whole.solve(limits):
+            best, bound = (
+                min(best, whole.rounded(answer), key=costs.total),
+                max(bound, answer.bound),
+            )
+    return best, bound

@@ -84,10 +84,7 @@ class Problem:
 
     def profile(self, sizes: np.ndarray) -> np.ndarray:
         """The memory in use at each time, given the size of each usage."""
-        starts, stops, usages = self.lifetimes.T
-        length = stops.max(initial=0) + 1
-        born, freed = (np.bincount(times, sizes[usages], length) for times in (starts, stops))
-        return np.cumsum(born - freed)
+        return live_bytes(self.lifetimes, sizes)
 
     def sizes(self, choices: Choices) -> np.ndarray:
         picked = choices.tolist()
@@ -101,3 +98,10 @@ class Problem:
     def least_peak(self) -> float:
         """A bound: the peak if every buffer could be at its smallest."""
         return float(self.profile(np.array([usage.table.min() for usage in self.usages])).max())
+
+
+def live_bytes(lifetimes: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    starts, stops, usages = lifetimes.T
+    length = stops.max(initial=0) + 1
+    born, freed = (np.bincount(times, sizes[usages], length) for times in (starts, stops))
+    return np.cumsum(born - freed)

@@ -185,15 +185,24 @@ class _Search:
 
     def _pick(self, candidates: Candidates) -> float:
         """Considers the best answer among `candidates`, and returns a bound on their cost."""
-        program = IntegerProgram(self.problem.costs, candidates, self.problem.usages, self.cost)
-        answer = None
-        if self._with_lazy_rows(program, program.relax):  # Rows are cheaper to find this way.
-            answer = self._with_lazy_rows(program, program.solve)
-        if answer is not None:
+        costs, usages = self.problem.costs, self.problem.usages
+        program = IntegerProgram(costs, candidates, usages, self.cost)
+        relaxed = self._with_lazy_rows(program, program.relax)  # Rows are cheaper to find this way.
+        if relaxed is None and self.cost < math.inf:
+            return -math.inf
+        bound = -math.inf if relaxed is None else relaxed.bound
+        if bound >= self.cutoff or self.limits.is_closed(self.cost, bound, self.floor):
+            return bound
+        is_narrowed = program.size > self.limits.integer_variables
+        guide = relaxed or self._with_lazy_rows(program, program.relax, elastic=True)
+        if is_narrowed and guide is not None:
+            assert self.best is not None
+            program = IntegerProgram(costs, program.support(guide, self.best[2]), usages, self.cost)
+        if relaxed and (answer := self._with_lazy_rows(program, program.solve)):
             self.consider(program.rounded(answer))
-            return answer.bound
+            return bound if is_narrowed else max(bound, answer.bound)
         if self.cost == math.inf and (
             nearest := self._with_lazy_rows(program, program.solve, True)
         ):
             self.consider(program.rounded(nearest))
-        return -math.inf
+        return bound

@@ -1,0 +1,1 @@
+"""Reproduces the figures in docs/benchmarks.md."""

@@ -1,0 +1,159 @@
+"""Replays a compiled program's schedule: compute by the compiler's own estimates,
+collectives by their size and route, overlapped where the compiler made them asynchronous."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from . import hlo
+from .network import Network, Nodes, Torus
+
+CLOCK_HZ = 1.5e9
+HBM_BYTES_PER_S = {"tpu": 8.1e11, "gpu": 3.35e12}
+COMPILER_OPTIONS = {
+    # Collective matmul is off for every contender: its rings of small sends are not modelled here.
+    "tpu": {"xla_jf_spmd_threshold_for_windowed_einsum_mib": 1_000_000},
+    # Nothing can be tuned with no GPU, and untuned Triton matmuls are far slower than real ones.
+    "gpu": {
+        "xla_gpu_autotune_level": 0,
+        "xla_gpu_enable_triton_gemm": False,
+        "xla_gpu_collect_cost_model_stats": True,
+    },
+}
+
+_COLLECTIVES = {"all-reduce", "all-gather", "reduce-scatter", "all-to-all", "collective-permute"}
+# Work for which the compiler prints no cycle estimate is priced by the bytes that it moves.
+_PRICED_BY_BYTES = {"copy", "reshape", "transpose", "concatenate", "pad", "sort", "fusion"}
+_NO_ESTIMATE = 2**62  # the compiler prints the largest int64 where it has none
+
+
+@dataclass(frozen=True)
+class Score:
+    step_ms: float
+    compute_ms: float
+    network_ms: dict[str, float]
+    peak_gib: float
+
+
+def score(compiled: Any, platform: str) -> Score:
+    """Scores a `jax.stages.Compiled` built for v5e or H100 devices with `COMPILER_OPTIONS`."""
+    mesh = next(s.mesh for s in jax.tree.leaves(compiled.input_shardings) if hasattr(s, "mesh"))
+    computations, entry = hlo.parse(compiled.as_text())
+    devices = list(mesh.devices.flat)
+    network = (
+        Torus([d.coords for d in devices])
+        if platform == "tpu"
+        else Nodes([d.process_index for d in devices])
+    )
+    seconds = _Replay(computations, network, HBM_BYTES_PER_S[platform]).run(entry)
+    ms = {kind: round(s * 1e3, 3) for kind, s in seconds.items()}
+    memory = compiled.memory_analysis()
+    peak = memory.argument_size_in_bytes + memory.temp_size_in_bytes
+    peak += memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return Score(ms.pop("step"), ms.pop("compute", 0.0), ms, round(peak / 2**30, 3))
+
+
+class _Replay:
+    def __init__(
+        self, computations: dict[str, hlo.Computation], network: Network, hbm_bytes_per_s: float
+    ):
+        self.computations, self.network, self.hbm_bytes_per_s = (
+            computations,
+            network,
+            hbm_bytes_per_s,
+        )
+
+    def run(self, name: str) -> Counter[str]:
+        """Seconds for one execution of a computation: "step", "compute" and each collective."""
+        body = self.computations[name]
+        total: Counter[str] = Counter()
+        now = network_free = 0.0
+        arrival: dict[str, float] = {}
+        for op in body.values():
+            if nested := self._nested(op):
+                total.update(nested)
+                now += nested["step"]
+                continue
+            callee = op.find(r"\bcalls=%([\w.\-]+)") or ""
+            scope = self.computations[callee] if callee else body
+            found = [i for i in (scope.values() if callee else [op]) if _kind(i) in _COLLECTIVES]
+            # A fused asynchronous collective is printed again in each fusion that carries it on.
+            chain = found[0].find(r'chain_id="(\d+)"') if found else None
+            if found and (chain is None or op.name.startswith("async-collective-start")):
+                network_free = max(now, network_free)
+                for collective in found:
+                    kind, seconds = self._collective(
+                        collective, scope, "all-reduce-scatter" in callee
+                    )
+                    total[kind] += seconds
+                    network_free += seconds
+                if chain is None and not op.opcode.endswith("-start"):
+                    now = network_free
+                arrival[chain or op.name] = network_free
+            elif op.name.startswith("async-collective-done") or op.opcode.endswith("-done"):
+                now = max(now, arrival.get(chain or op.operands[0], 0.0))
+            seconds = _compute(op, body, self.hbm_bytes_per_s, moves_only=bool(found))
+            total["compute"] += seconds
+            now += seconds
+        total["step"] = max(now, network_free)
+        return total
+
+    def _nested(self, op: hlo.Instruction) -> Counter[str] | None:
+        if op.opcode == "while":
+            trips = self._trips(op)
+            return Counter({kind: s * trips for kind, s in self.run(op.callee("body")).items()})
+        if op.opcode == "conditional":
+            branches = [b for b in re.findall(r"%([\w.\-]+)", op.rest) if b in self.computations]
+            return max(map(self.run, branches), key=lambda seconds: seconds["step"])
+        return self.run(op.callee("to_apply")) if op.opcode == "call" else None
+
+    def _collective(
+        self, op: hlo.Instruction, scope: hlo.Computation, scatters: bool
+    ) -> tuple[str, float]:
+        kind = _kind(op)
+        size = sum(sum(scope[name].array_bytes) for name in op.operands)
+        if kind == "collective-permute":
+            listed = op.find(r"source_target_pairs=\{(.*?\})\}") or ""
+            pairs = [(int(a), int(b)) for a, b in re.findall(r"\{(\d+),(\d+)\}", listed)]
+            return kind, self.network.permute(size, pairs)
+        group = op.first_group(self.network.size)
+        if kind == "all-to-all":
+            return kind, self.network.all_to_all(size, group)
+        if kind == "all-gather":
+            return kind, self.network.gather(size * len(group), group)
+        if kind == "reduce-scatter" or scatters:
+            return "reduce-scatter", self.network.gather(size, group)
+        return kind, 2 * self.network.gather(size, group)
+
+    def _trips(self, loop: hlo.Instruction) -> int:
+        if known := loop.find(r'"known_trip_count":\{"n":"(\d+)"'):
+            return int(known)
+        condition = self.computations[loop.callee("condition")].values()
+        bounds = [op.find(r"^(\d+)\)") for op in condition if op.opcode == "constant"]
+        if len(bounds) != 1 or bounds[0] is None:
+            raise ValueError(f"cannot read the trip count of {loop.name}")
+        return int(bounds[0])
+
+
+def _kind(op: hlo.Instruction) -> str:
+    return op.opcode.removesuffix("-start")
+
+
+def _compute(
+    op: hlo.Instruction, body: hlo.Computation, hbm_bytes_per_s: float, moves_only: bool
+) -> float:
+    cycles = op.find(r'"estimated_cycles":"(\d+)"')
+    if cycles and int(cycles) < _NO_ESTIMATE:
+        return int(cycles) / CLOCK_HZ
+    if not moves_only and (micros := op.find(r'"exec_time_us":([\d.e+-]+),[^{}]*"name":"sol"')):
+        return float(micros) / 1e6
+    if (op.find(r'custom_call_target="(.*?)"') or "").startswith("__cudnn$conv"):
+        raise ValueError("the GPU compiler gives no estimate for convolutions")
+    if moves_only or op.opcode not in _PRICED_BY_BYTES:
+        return 0.0
+    written = sum(op.array_bytes)
+    read = min(written, sum(sum(body[name].array_bytes) for name in op.operands))
+    return (read + written) / hbm_bytes_per_s

@@ -1,0 +1,89 @@
+"""Finds the dots that read an argument's memory directly.
+
+The compiler lays out temporaries to suit their users, but an argument arrives row-major. If a
+shard of it then has the wrong dimensions minor, it is copied before the dot: on a TPU, the whole
+of a key-value cache, on every step, because two heads were left in a shard instead of one.
+"""
+
+from typing import NamedTuple
+
+from .._graph.records import Graph, Kind, Op, Role
+from .groups import Grouping, Place
+
+
+class DirectRead(NamedTuple):
+    place: Place
+    order: tuple[int, ...]
+    """The operand's dimensions, as they lie in memory, major first."""
+    roles: tuple[int, ...]
+    """For each dimension: 1 if the dot sums over it, -1 if it is this operand's alone, else 0."""
+
+
+class _Memory(NamedTuple):
+    order: tuple[int, ...]
+    updated_bytes: float = 0.0
+    """If it is part of a buffer that is updated in place, the size of that."""
+
+
+def direct_reads(graph: Graph, grouping: Grouping) -> list[tuple[int, int, DirectRead, float]]:
+    """Each with its op, its operand, and how many times its own size a copy would take."""
+    memories, reads = _argument_memory(graph), []
+    for index, (op, member) in enumerate(zip(graph.ops, grouping.members)):
+        for position, value in enumerate(op.operands if op.name == "dot_general" else ()):
+            tensor = graph.tensors[value]
+            if value in memories and len(tensor.shape) > 2 and tensor.bytes:
+                place = Place(member.group, member.operands[position], tensor)
+                read = DirectRead(place, memories[value].order, _roles(op, position))
+                reads.append((index, value, read, memories[value].updated_bytes / tensor.bytes))
+    return reads
+
+
+def updates_in_place(graph: Graph) -> list[int]:
+    """The ops that write a slice into an argument's memory."""
+    memories = _argument_memory(graph)
+    return [
+        index
+        for index, op in enumerate(graph.ops)
+        if op.name == "dynamic_update_slice"
+        and (memory := memories.get(op.results[0]))
+        and list(memory.order) == sorted(memory.order)
+    ]
+
+
+def _argument_memory(graph: Graph) -> dict[int, _Memory]:
+    """The values that are an argument, or a part of one, as it arrived."""
+    memories: dict[int, _Memory] = {}
+    for op in graph.ops:
+        if op.kind is Kind.ARGUMENT:
+            rank = len(graph.tensors[op.results[0]].shape)
+            memories[op.results[0]] = _Memory(tuple(range(rank)))
+        elif op.results and op.operands and op.operands[0] in memories:
+            if memory := _passed_on(graph, op, memories[op.operands[0]]):
+                memories[op.results[0]] = memory
+    return memories
+
+
+def _passed_on(graph: Graph, op: Op, memory: _Memory) -> _Memory | None:
+    before, after = graph.tensors[op.operands[0]], graph.tensors[op.results[0]]
+    if op.kind is Kind.UPDATE:
+        return memory._replace(updated_bytes=after.bytes)
+    if op.kind in (Kind.ENTER, Kind.ALIAS, Kind.PIN) or op.name in (
+        "convert",
+        "slice",
+        "dynamic_slice",
+    ):
+        return memory
+    if op.name == "transpose":
+        order = (op.rule.results[0].index(op.rule.operands[0][dim]) for dim in memory.order)
+        return memory._replace(order=tuple(order))
+    if op.name == "reshape" and memory.order == tuple(range(len(before.shape))):
+        return memory._replace(order=tuple(range(len(after.shape))))
+    return None
+
+
+def _roles(op: Op, position: int) -> tuple[int, ...]:
+    others = op.rule.operands[1 - position]
+    return tuple(
+        1 if op.rule.factors[dim[0]].role is Role.REDUCED else 0 if dim in others else -1
+        for dim in op.rule.operands[position]
+    )

@@ -1,0 +1,5 @@
+"""Every program, by name."""
+
+from . import calling, operations, patterns
+
+CASES = {**patterns.CASES, **operations.CASES, **calling.CASES}

@@ -1,0 +1,149 @@
+"""The solver against brute force, on seeded random problems."""
+
+import itertools
+import math
+import time
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from jaxshard._solver.eliminate import eliminate
+from jaxshard._solver.limits import Limits
+from jaxshard._solver.messages import rank
+from jaxshard._solver.problem import Costs, Problem, Term
+from jaxshard._solver.search import solve
+
+EXACT = Limits(tolerance=0, branches=10_000)
+
+
+def random_problem(seed, nodes=None, most_choices=4, density=0.6, forbidden=0.0):
+    rng = np.random.default_rng(seed)
+    sizes = rng.integers(1, most_choices + 1, nodes or rng.integers(2, 8))
+
+    def table(*ends):
+        return rng.integers(0, 100, [sizes[end] for end in ends]).astype(float)
+
+    pairs = [
+        pair for pair in itertools.combinations(range(len(sizes)), 2) if rng.random() < density
+    ]
+    edges = {pair: table(*pair) for pair in pairs}
+    for pair in pairs:
+        edges[pair][rng.random(edges[pair].shape) < forbidden] = math.inf
+    usages = [Term((node,), table(node)) for node in range(len(sizes))]
+    usages += [Term(pair, table(*pair)) for pair in pairs[::3]]
+    starts = rng.integers(0, 6, len(usages))
+    lifetimes = np.column_stack(
+        [starts, starts + rng.integers(1, 6, len(usages)), range(len(usages))]
+    )
+    return Problem(Costs([table(node) for node in range(len(sizes))], edges), usages, lifetimes)
+
+
+def evaluate(problem, choices):
+    """Cost and peak, by the definition."""
+
+    def value(nodes, table):
+        return table[tuple(choices[node] for node in nodes)]
+
+    cost = sum(value((node,), table) for node, table in enumerate(problem.costs.nodes))
+    cost += sum(value(*edge) for edge in problem.costs.edges.items())
+    peak = max(
+        sum(value(*problem.usages[u]) for start, stop, u in problem.lifetimes if start <= t < stop)
+        for t in range(12)
+    )
+    return cost, peak
+
+
+def brute_force(problem):
+    everything = itertools.product(*(range(len(table)) for table in problem.costs.nodes))
+    return {choices: evaluate(problem, choices) for choices in everything}
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_equals_brute_force_without_a_budget(seed):
+    problem = random_problem(seed, forbidden=0.15 * (seed % 2))
+    least = min(cost for cost, _ in brute_force(problem).values())
+    solution = solve(problem, limits=EXACT)
+    assert evaluate(problem, solution.choices) == (least, solution.peak)
+    assert solution.cost == least
+    assert solution.bound <= least + 1e-6
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_equals_brute_force_under_a_budget(seed):
+    problem = random_problem(100 + seed, forbidden=0.1 * (seed % 2))
+    outcomes = [(cost, peak) for cost, peak in brute_force(problem).values() if cost < math.inf]
+    leanest, unconstrained = (
+        min((peak for _, peak in outcomes), default=0),
+        min(outcomes, default=(0, 0))[1],
+    )
+    budget = leanest + (unconstrained - leanest) * (seed % 4) / 4
+    least = min((cost for cost, peak in outcomes if peak <= budget), default=math.inf)
+    solution = solve(problem, budget, EXACT)
+    cost, peak = evaluate(problem, solution.choices)
+    assert cost == solution.cost == least
+    assert peak <= budget or least == math.inf
+    assert solution.bound <= least + 1e-6
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_finds_the_least_peak_when_nothing_fits(seed):
+    problem = random_problem(200 + seed)
+    assert solve(problem, 0, EXACT).peak == min(peak for _, peak in brute_force(problem).values())
+
+
+def test_follows_a_peak_that_moves():
+    # Shrinking the first peak with the cheap choice of node 0 raises a second one, later.
+    costs = Costs([np.array([0.0, 1, 5])], {})
+    early, late = Term((0,), np.array([10.0, 1, 4])), Term((0,), np.array([1.0, 10, 4]))
+    problem = Problem(costs, [early, late], np.array([[0, 1, 0], [5, 6, 1]]))
+    solution = solve(problem, 5, EXACT)
+    assert (solution.choices.tolist(), solution.peak) == ([2], 4)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_elimination_keeps_the_optimum(seed):
+    problem = random_problem(300 + seed, density=0.45)
+    reduction = eliminate(problem.costs)
+    cores = itertools.product(*(range(len(table)) for table in reduction.core.nodes))
+    best = min((np.array(choices, dtype=int) for choices in cores), key=reduction.core.total)
+    least = min(cost for cost, _ in brute_force(problem).values())
+    assert reduction.core.total(best) + reduction.constant == least
+    assert evaluate(problem, reduction.expand(best))[0] == least
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_no_choice_is_cheaper_than_its_regret_says(seed):
+    problem = random_problem(400 + seed, density=0.9)
+    ranking = rank(problem.costs, Limits())
+    for choices, (cost, _) in brute_force(problem).items():
+        regret = max(regrets[choice] for regrets, choice in zip(ranking.regrets, choices))
+        assert cost >= ranking.bound + regret - 1e-6
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_with_little_effort_the_answer_is_valid_and_the_bound_true(seed):
+    problem = random_problem(500 + seed, nodes=5, most_choices=7, density=1)
+    outcomes = brute_force(problem).values()
+    budget = np.quantile([peak for _, peak in outcomes], 0.3)
+    solution = solve(problem, budget, Limits(variables=30, integer_variables=10, sweeps=2))
+    assert evaluate(problem, solution.choices) == (solution.cost, solution.peak)
+    assert solution.peak <= budget
+    assert solution.bound <= min(cost for cost, peak in outcomes if peak <= budget) + 1e-6
+
+
+def test_at_the_deadline_it_returns_what_it_has():
+    problem = random_problem(1, nodes=30, most_choices=8)
+    late = solve(problem, limits=Limits(deadline=time.monotonic()))
+    assert late.timed_out
+    assert late.cost == evaluate(problem, late.choices)[0]
+    assert late.bound < late.cost
+
+
+def test_is_repeatable():
+    problem = random_problem(2, nodes=12, most_choices=5, density=0.4)
+    budget = 0.8 * solve(problem).peak
+    first, second = (solve(problem, budget) for _ in range(2))
+    assert not first.timed_out
+    assert first.choices.tolist() == second.choices.tolist()
+    assert replace(first, choices=None) == replace(second, choices=None)

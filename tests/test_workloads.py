@@ -1,0 +1,70 @@
+"""Real models, at a size that runs and at a size that only plans."""
+
+import importlib
+
+import jax
+import pytest
+
+import jaxshard
+from benchmarks.workloads import NAMES
+
+from .support import assert_close, counting_compilations, is_split
+
+
+def build(name, size):
+    return importlib.import_module(f"benchmarks.workloads.{name}").build(size)
+
+
+def three_steps(step, work):
+    args, outputs = list(work.make_args()), []
+    for _ in range(3):
+        *state, output = step(*args)
+        for argnum, value in zip(work.donate_argnums, state):
+            args[argnum] = value
+        outputs.append(output)
+    return state, outputs
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_matches_jit_over_three_steps_and_is_really_sharded(name):
+    work = build(name, "tiny")
+    want = three_steps(jax.jit(work.step, donate_argnums=work.donate_argnums), work)
+    step = jaxshard.autoshard(work.step, donate_argnums=work.donate_argnums)
+    with counting_compilations() as compilations:
+        got = three_steps(step, work)
+    assert_close(got, want)
+    assert sum("step" in name for name in compilations) == 1
+
+    args = jax.eval_shape(work.make_args)
+    plan = step.plan(*args)
+    alone = jaxshard.autoshard(
+        work.step, devices=jax.devices()[:1], donate_argnums=work.donate_argnums
+    )
+    assert is_split(plan.in_shardings)
+    assert plan.stages[0].compute_seconds < alone.plan(*args).step_seconds / 3
+    assert step.verify(*args).compiled_collective_bytes
+    for argnum, value in zip(work.donate_argnums, got[0]):
+        assert jax.tree.map(lambda x: x.sharding, value) == plan.in_shardings[argnum]
+
+
+@pytest.mark.parametrize("name", ["mlp_train", "llama_train", "llama_decode"])
+@pytest.mark.parametrize("machine", ["slice", "h100:2x8"])
+def test_plans_at_full_size_for_an_absent_machine(name, machine):
+    work = build(name, "full")
+    hardware = jaxshard.Hardware.preset(f"tpu-{work.topology}" if machine == "slice" else machine)
+    args = jax.eval_shape(work.make_args)
+    plan = jaxshard.autoshard(
+        work.step, hardware=hardware, donate_argnums=work.donate_argnums
+    ).plan(*args)
+    held = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(args)) / hardware.device_count
+    assert plan.mesh.size == hardware.device_count
+    assert held <= plan.peak_bytes <= hardware.memory_bytes
+    assert not plan.timed_out
+
+
+def test_a_tpu_plan_leaves_one_head_in_each_shard_of_the_cache():
+    work = build("llama_decode", "full")
+    step = jaxshard.autoshard(work.step, hardware="tpu-v5e:4x4", donate_argnums=1)
+    args = jax.eval_shape(work.make_args)
+    assert step.plan(*args).in_shardings[1]["keys"].shard_shape(args[1]["keys"].shape)[3] == 1
+    assert "LayoutConstraint" in step.lower(*args).as_text()
