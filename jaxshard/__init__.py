@@ -1,6 +1,7 @@
 """Automatic sharding for JAX: replace `@jax.jit` with `@jaxshard.autoshard`."""
 
 from ._errors import MemoryBudgetError, PlanError, ShardingWarning
+from ._lowering.kernels import sharding_rule
 from ._machine.hardware import Hardware
 from ._plan.plan import Plan
 from ._plan.records import Collective, PlannedArray, Stage
@@ -23,4 +24,5 @@ __all__ = [
     "Verification",
     "autoshard",
     "global_batch",
+    "sharding_rule",
 ]

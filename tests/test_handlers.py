@@ -58,7 +58,13 @@ CASES = {
     "dot, batch": (jnp.matmul, (batched, batched), (P(XY), P(XY)), P(XY), {}),
     "dot, all-reduce": (jnp.dot, (a, b), (P("x", "y"), P("y")), P("x"), {REDUCE: 8 * 8 * 4}),
     "dot, reduce-scatter": (jnp.dot, (a, b), (P(None, XY), P(XY)), P(XY), {SCATTER: 16 * 8 * 4}),
-    "dot, gathered weight": (jnp.dot, (a, b), (P(XY), P(XY)), P(XY), {GATHER: 32 * 8 * 4}),
+    "dot, gathered weight": (
+        jnp.dot,
+        (normal(512, 32), b),
+        (P(XY), P(XY)),
+        P(XY),
+        {GATHER: 32 * 8 * 4},
+    ),
     "elementwise": (lambda x: jnp.tanh(x) * x, (a,), (P("x", "y"),), P("x", "y"), {}),
     "cast, then gather": (lambda x: x.astype(jnp.int8), (a,), (P(XY),), P(), {GATHER: 16 * 32}),
     "gather, then cast": (
@@ -91,10 +97,10 @@ CASES = {
     ),
     "conv, summed": (
         conv,
-        (image, kernel),
+        (normal(2, 3, 3, 64), normal(3, 3, 64, 3) / 9),
         (P("x", None, None, "y"), P(None, None, "y")),
         P("x"),
-        {REDUCE: 4 * 16**3 * 4},
+        {REDUCE: 3**3 * 4},
     ),
     "conv, halo": (
         conv,
@@ -119,7 +125,13 @@ CASES = {
         P("x", "y"),
         {},
     ),
-    "gather, rows": (lambda t, i: t[i], (b, ids), (P("y"), P("x")), P("x"), {REDUCE: 8 * 8 * 4}),
+    "gather, rows": (
+        lambda t, i: t[i],
+        (normal(512, 7), ids),
+        (P("y"), P("x")),
+        P("x"),
+        {REDUCE: 8 * 7 * 4},
+    ),
     "scatter, rows and columns": (
         lambda t, i, u: t.at[i].add(u),
         (b, ids, normal(16, 8)),

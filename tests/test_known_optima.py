@@ -14,6 +14,7 @@ import jaxshard
 
 from .support import FRUGAL, mesh, shaped
 
+
 def plan_for(loss, params, *batch, a_mesh, hardware=FRUGAL, **options):
     def step(params, *batch):
         return jax.tree.map(lambda p, g: p - 0.1 * g, params, jax.grad(loss)(params, *batch))

@@ -17,9 +17,9 @@ from .strategies import Strategies
 _LEAST_EXPOSED = 0.05
 """A collective is seldom hidden to the last byte."""
 
-_AXIS_BIAS = 1e-3
-"""Equal axes give mirror-image optima, which the LP would blend. This breaks the tie."""
-
+_BIAS = 1e-3
+"""Equal axes give mirror-image optima, which the LP would blend, so earlier axes are made a little
+cheaper. So is an all-reduce than its two halves."""
 
 _PASSES = {
     CollectiveKind.ALL_GATHER: 0,
@@ -143,7 +143,7 @@ class CommunicationCosts:
                 share = step.share(self._network.sizes)
                 latency, per_byte = self._network.price(step.kind, step.axes)
                 latency += self._compiler.launch_seconds
-                bias = 1 + _AXIS_BIAS * min(step.axes)
+                bias = 1 + _BIAS * (min(step.axes) - (step.kind is CollectiveKind.ALL_REDUCE))
                 times[int(step.kind in self._compiler.overlaps)] += (
                     latency * bias,
                     per_byte * share * bias,

@@ -1,14 +1,13 @@
 """Collects the shardings that the user named, and the mesh that they are on."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental.layout import Format
-from jax.extend.core import Jaxpr, jaxprs_in_params
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 from jax.tree_util import PyTreeDef
 
@@ -74,20 +73,3 @@ def common_mesh(meshes: Sequence[AnyMesh]) -> AnyMesh | None:
                 "the shardings in the function agree."
             )
     return distinct[0] if distinct else None
-
-
-def named_meshes(jaxpr: Jaxpr) -> Iterator[AnyMesh]:
-    """The meshes of the constraints and `shard_map`s in `jaxpr`, at any depth."""
-    pending, seen = [jaxpr], set()
-    while pending:
-        for equation in pending.pop().eqns:
-            for name in ("mesh", "sharding", "in_shardings", "out_shardings", "devices"):
-                value = equation.params.get(name)
-                for item in value if isinstance(value, tuple | list) else (value,):
-                    mesh = item.mesh if isinstance(item, NamedSharding) else item
-                    if isinstance(mesh, Mesh | AbstractMesh) and not mesh.empty:
-                        yield mesh
-            for inner in jaxprs_in_params(equation.params):
-                if id(inner) not in seen:
-                    seen.add(id(inner))
-                    pending.append(inner)

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.sharding import Mesh, NamedSharding
 from jax.tree_util import PyTreeDef
 
 from .._graph.records import Pin, Spec
+from .jaxprs import with_kernels_replicated
 from .shardings import AnyMesh, auto_twin, mesh_context, partition_spec
 
 
@@ -48,30 +50,44 @@ class Program:
     ) -> jax.stages.Lowered:
         """A lowering that nothing else shares, so that its module may be edited."""
         mesh = mesh if self.is_explicit else auto_twin(mesh)
-        in_shardings = shardings(mesh, self.arguments, in_specs)
-        out_shardings = shardings(mesh, self.results, out_specs)
+        if isinstance(mesh, Mesh):
+            return self._lower(mesh, None, in_specs, out_specs)
+        platforms = ("cuda" if platform == "gpu" else platform,)
+        try:
+            return self._lower(mesh, platforms, in_specs, out_specs)
+        except ValueError as error:
+            if "AbstractMesh cannot be used" not in str(error):
+                raise
+        # Callbacks and custom partitioning ask for devices, but only count them.
+        stand_ins = np.full(mesh.axis_sizes, jax.local_devices()[0])
+        mesh = Mesh(stand_ins, mesh.axis_names, axis_types=mesh.axis_types)
+        return self._lower(mesh, platforms, in_specs, out_specs)
+
+    def _lower(
+        self,
+        mesh: AnyMesh,
+        platforms: tuple[str, ...] | None,
+        in_specs: Sequence[Spec],
+        out_specs: Sequence[Spec],
+    ) -> jax.stages.Lowered:
+        jaxpr = with_kernels_replicated(self.jaxpr, mesh.abstract_mesh)
 
         # JAX caches lowerings by function: hence a new one each time.
         def function(*args: Any, **kwargs: Any) -> Any:
-            leaves = jaxpr_as_fun(self.jaxpr)(*jax.tree.leaves((args, kwargs)))
-            return self.out_tree.unflatten(leaves)
+            return self.out_tree.unflatten(jaxpr_as_fun(jaxpr)(*jax.tree.leaves((args, kwargs))))
 
         function.__name__ = self.name
         args, kwargs = self.in_tree.unflatten(
-            jax.ShapeDtypeStruct(
-                leaf.shape, leaf.dtype, sharding=sharding, weak_type=leaf.weak_type
-            )
-            for leaf, sharding in zip(self.arguments, in_shardings, strict=True)
+            jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=placed, weak_type=leaf.weak_type)
+            for leaf, placed in zip(self.arguments, shardings(mesh, self.arguments, in_specs))
         )
         jitted = jax.jit(
             function,
-            out_shardings=self.out_tree.unflatten(out_shardings),
+            out_shardings=self.out_tree.unflatten(shardings(mesh, self.results, out_specs)),
             keep_unused=True,
             **self._donation(),
             **self.jit_options,
         )
-        # Devices know their own platform, and which kind of GPU they are.
-        platforms = None if isinstance(mesh, Mesh) else ("cuda" if platform == "gpu" else platform,)
         with mesh_context(mesh):
             return jitted.trace(*args, **kwargs).lower(lowering_platforms=platforms)
 

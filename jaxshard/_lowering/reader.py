@@ -263,7 +263,9 @@ def _decode_type(mlir_type: ir.Type) -> Tensor:
 
 
 def _is_splat(constant: ir.Operation) -> bool:
-    return getattr(constant.attributes["value"], "is_splat", False)
+    # The bindings cannot read an attribute of complex numbers.
+    is_complex = isinstance(constant.result.type.element_type, ir.ComplexType)
+    return not is_complex and getattr(constant.attributes["value"], "is_splat", False)
 
 
 def _shardings(attribute: ir.Attribute) -> list[ir.Attribute]:

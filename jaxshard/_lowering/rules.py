@@ -77,7 +77,9 @@ def _from_shardy(attribute: ir.Attribute, makes_dimensions: bool) -> Rule:
         if factor in reduced:
             return Role.REDUCED
         is_read = makes_dimensions or any(_has(dims, factor) for dims in operands)
-        return Role.PARALLEL if is_read and all(_has(d, factor) for d in results) else Role.WHOLE
+        # A custom op's own partitioner completes the results that lack the factor.
+        is_written = (any if rule.is_custom else all)(_has(dims, factor) for dims in results)
+        return Role.PARALLEL if is_read and is_written else Role.WHOLE
 
     factors = tuple(Factor(size, role(i)) for i, size in enumerate(rule.factor_sizes))
     return Rule(factors, operands, results)

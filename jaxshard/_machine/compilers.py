@@ -37,7 +37,7 @@ class Compiler:
 
 COMPILERS = {
     None: Compiler(),
-    "cpu": Compiler(),
+    "cpu": Compiler(slack=1.8),  # It schedules for concurrency, not for memory.
     "tpu": Compiler(
         tile=(8, 128),
         matrix_tile=128,

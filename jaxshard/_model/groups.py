@@ -95,15 +95,14 @@ class _Grouper:
         self._views: dict[tuple, tuple] = {}
 
     def run(self) -> Grouping:
-        ops, broadcasts = self.graph.ops, []
+        ops, users, broadcasts = self.graph.ops, self.graph.users(), []
         for index, op in enumerate(ops):
             self._classify(op)
-            if op.kind is Kind.BROADCAST and not self.free[op.results[0]] and self._expands(op):
+            if op.kind is Kind.BROADCAST and users[op.results[0]] and self._expands(op):
                 broadcasts.append(index)
             else:
                 self._place(index, op)
         # A broadcast joins its user, so that what is resharded is its small operand.
-        users = self.graph.users()
         for index in reversed(broadcasts):
             op = ops[index]
             user = users[op.results[0]][0]
@@ -131,8 +130,8 @@ class _Grouper:
             self.holds_data[value] = holds_data and not is_free
 
     def _expands(self, op: Op) -> bool:
-        tensors = self.graph.tensors
-        return math.prod(tensors[op.results[0]].shape) != math.prod(tensors[op.operands[0]].shape)
+        before, after = (math.prod(self.graph.tensors[v].shape) for v in op.operands + op.results)
+        return before != after and not self.free[op.results[0]]
 
     def _place(self, index: int, op: Op) -> None:
         if op.kind in (Kind.STORE, Kind.RESULT) and len(op.operands) == 2:

@@ -2,11 +2,11 @@
 
 import html
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import jax
-from jax.sharding import AbstractMesh, NamedSharding
+from jax.sharding import AbstractMesh
 
 from .._errors import PlanError
 from .._lowering.shardings import AnyMesh
@@ -22,6 +22,7 @@ class Binding:
     positional: tuple[Any, ...]
     keywords: dict[str, Any]
     result: Any
+    place: Callable[[tuple[Any, ...], tuple[Any, ...]], tuple[Any, ...]]
 
 
 @dataclass(frozen=True, repr=False)
@@ -84,19 +85,15 @@ class Plan:
         return tuple(collective for stage in self.stages for collective in stage.collectives)
 
     def place(self, *args: Any) -> tuple[Any, ...]:
-        """Moves the leading positional arguments to their shardings, once, and returns them."""
+        """Moves the leading positional arguments to their shardings, once, and returns them.
+
+        Flax NNX objects are updated in place.
+        """
         if isinstance(self.mesh, AbstractMesh) and self._binding is not None:
             raise PlanError(f"The plan is for {self.hardware.name}, which is not present.")
         if len(args) > len(self.in_shardings):
             raise TypeError(f"The plan has {len(self.in_shardings)} arguments, not {len(args)}.")
-
-        def put(sharding: NamedSharding | None, value: Any) -> Any:
-            return value if sharding is None else jax.device_put(value, sharding)
-
-        return tuple(
-            jax.tree.map(put, shardings, argument, is_leaf=lambda entry: entry is None)
-            for shardings, argument in zip(self.in_shardings, args)
-        )
+        return self._bound().place(args, self.in_shardings[: len(args)])
 
     def explain(self) -> str:
         """The mesh, each argument's spec, the collectives, the step time and the memory."""

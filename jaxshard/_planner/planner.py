@@ -1,6 +1,5 @@
 """Plans one graph."""
 
-import math
 import time
 from collections.abc import Callable
 
@@ -8,6 +7,7 @@ from .._errors import MemoryBudgetError
 from .._graph.records import Graph
 from .._lowering.program import Program
 from .._machine.compilers import COMPILERS
+from .._machine.hardware import Hardware
 from .._machine.meshes import MeshLayout, Topology
 from .._model.build import build_model
 from .._plan.plan import Plan
@@ -16,7 +16,7 @@ from .._solver.limits import Limits
 from .._units import format_bytes
 from .decisions import Decisions
 from .search import MeshSearch
-from .summary import largest_buffers, stage_of
+from .summary import stage_of
 
 _HEADROOM = 0.05
 """The share of a device that the default budget leaves for the memory model's error."""
@@ -34,12 +34,10 @@ def plan_graph(
     hardware = topology.hardware
     report(f"analysing {len(graph.ops):,} ops")
     model = build_model(graph, COMPILERS[hardware.platform])
-    limit = budget or int(hardware.memory_bytes * (1 - _HEADROOM))
+    limit = budget or default_budget(hardware)
     limits = Limits(deadline=time.monotonic() + time_limit)
     outcome = MeshSearch(model, topology, mesh, report).fastest(limit, limits)
     decisions, solution = Decisions(model, outcome), outcome.solution
-    if solution.peak > limit:
-        raise _does_not_fit(decisions, program.name, limit, is_default=budget is None)
     gap = max(0.0, 1 - solution.bound / solution.cost) if solution.cost else 0.0
     plan = Plan(
         program.name,
@@ -49,19 +47,24 @@ def plan_graph(
         float(gap),
         solution.timed_out,
     )
+    if solution.peak > limit:
+        raise does_not_fit(plan, plan.peak_bytes)
     return plan, decisions
 
 
-def _does_not_fit(
-    decisions: Decisions, name: str, budget: int, is_default: bool
-) -> MemoryBudgetError:
-    minimum, mesh = math.ceil(decisions.outcome.solution.peak), decisions.outcome.mesh
+def default_budget(hardware: Hardware) -> int:
+    return int(hardware.memory_bytes * (1 - _HEADROOM))
+
+
+def does_not_fit(leanest: Plan, minimum: int) -> MemoryBudgetError:
+    budget, (stage,) = leanest.memory_budget, leanest.stages
+    is_default = budget == default_budget(leanest.hardware)
     origin = f" ({1 - _HEADROOM:.0%} of what the device holds)" if is_default else ""
     lines = [
-        f"{name} does not fit in {format_bytes(budget)} per device{origin} on {mesh.device_count} "
-        f"devices. The leanest plan found needs {format_bytes(minimum)}: memory_budget={minimum} "
-        "can be met. Its largest buffers at the peak:",
-        *array_table(largest_buffers(decisions)),
+        f"{leanest.function} does not fit in {format_bytes(budget)} per device{origin} on "
+        f"{stage._mesh.device_count} devices. The leanest plan found needs "
+        f"{format_bytes(minimum)}: memory_budget={minimum} can be met. Its largest buffers:",
+        *array_table(stage.largest_buffers),
         "Raise memory_budget, add devices, donate the state that the function returns, shrink the "
         "batch, or recompute activations with jax.checkpoint.",
     ]

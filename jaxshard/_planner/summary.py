@@ -31,7 +31,7 @@ def stage_of(decisions: Decisions, program: Program) -> Stage:
     taken = [grouping.origins[argument.value] for argument in graph.arguments]
     arguments = _arrays(decisions, program.arguments, taken)
     results = _arrays(decisions, program.results, returned)
-    buffers = largest_buffers(decisions)
+    buffers = _largest_buffers(decisions)
     compute = decisions.pricing.compute.seconds(decisions.model.demands.work)
     return Stage(
         arguments=arguments,
@@ -64,7 +64,7 @@ def _arrays(
     return tuple(map(array, leaves, places))
 
 
-def largest_buffers(decisions: Decisions) -> tuple[PlannedArray, ...]:
+def _largest_buffers(decisions: Decisions) -> tuple[PlannedArray, ...]:
     """Those that are live at the peak."""
     model, problem = decisions.model, decisions.outcome.problem
     sizes = problem.sizes(decisions.outcome.solution.choices)

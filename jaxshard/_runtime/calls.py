@@ -41,6 +41,7 @@ class Convention:
     def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
         jax.jit(function, **options)  # JAX checks them.
         self.function, self._options = function, options
+        self.function_name = getattr(function, "__name__", type(function).__name__)
         self.is_jitted = isinstance(function, _JITTED)
         self.parameters = _positional_parameters(function)
         self._static = self._resolve("static")

@@ -173,3 +173,19 @@ def as_given(packed: Any) -> Any:
     leaves, structure = _leaves(packed.result if isinstance(packed, Outcome) else packed, _Split)
     tree = structure.unflatten(x.state if isinstance(x, _Split) else x for x in leaves)
     return thaw(tree, static=lambda _: None)
+
+
+def place(args: tuple[Any, ...], shardings: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Moves `args` to `shardings`, which are `as_given`, with `None` for a static argument."""
+    packed, objects = pack([None if s is None else arg for arg, s in zip(args, shardings)])
+    arrays, structure = jax.tree.flatten(packed)
+    targets = jax.tree.leaves(shardings)
+    if len(arrays) != len(targets):
+        raise ValueError(f"These arguments hold {len(arrays)} arrays; the plan's, {len(targets)}.")
+    leaves, structure = _leaves(structure.unflatten(jax.device_put(arrays, targets)), _Split)
+    for position, leaf in enumerate(leaves):
+        if isinstance(leaf, _Split):
+            leaves[position] = objects[leaf.position]
+            sys.modules["flax.nnx"].update(leaves[position], leaf.state or {})
+    placed = thaw(structure.unflatten(leaves))
+    return tuple(arg if s is None else new for arg, new, s in zip(args, placed, shardings))

@@ -87,7 +87,7 @@ class ShardedFunction:
             if found is None:
                 mesh = self._options.mesh or ambient_mesh()
                 found = specialize(self._convention, call, self._options, mesh, rehearse)
-                self._specializations[typed_key if found.is_explicit else plain_key] = found
+                self._specializations[typed_key if found.program.is_explicit else plain_key] = found
             return found
 
     def _present(self, call: Call) -> Specialization:
@@ -106,7 +106,7 @@ class ShardedFunction:
         return self._specialization(call, rehearse=True)
 
     def _call_plain_jit(self, call: Call, reason: str) -> Any:
-        name = getattr(self, "__name__", "The function")
+        name = self._convention.function_name
         self._warn_once(f"{name} runs under plain jax.jit, with no plan, because {reason}")
         args, kwargs = call.with_statics(call.leaves)
         pins = {
@@ -184,6 +184,7 @@ def autoshard(
     devices: Sequence[Device] | None = None,
     hardware: str | Hardware | None = None,
     memory_budget: float | str | None = None,
+    check_memory: bool = False,
     time_limit: float | None = None,
     plan: PlanSource | None = None,
     like: PlanSource | None = None,
@@ -200,6 +201,8 @@ def autoshard(
         hardware: A name such as "tpu-v5e:4x8" or "h100:4x8", or a `Hardware`. It need not be
             present for `.plan` to work. Default: read from the devices.
         memory_budget: Per device: bytes, or text such as "12GiB". Default: 95% of the device.
+        check_memory: Compile while planning, and plan again with a tighter budget until the
+            compiler's own figure fits.
         time_limit: Seconds for the solver. Default: 120.
         plan: A saved `Plan`, or its path, to run without solving.
         like: Another function's `Plan`, or its path: adopt its mesh, and its shardings for the
@@ -213,6 +216,7 @@ def autoshard(
         devices=devices,
         hardware=hardware,
         memory_budget=memory_budget,
+        check_memory=check_memory,
         time_limit=time_limit,
         plan=plan,
         like=like,

@@ -18,7 +18,6 @@ from .._units import parse_bytes
 
 DEFAULT_TIME_LIMIT = 120.0
 
-_OWN = ("mesh", "devices", "hardware", "memory_budget", "time_limit", "plan", "like", "carried")
 _CONVENTION = ("static_argnums", "static_argnames", "donate_argnums", "donate_argnames")
 _PINS = ("in_shardings", "out_shardings")
 _OTHER = ("compiler_options", "device", "backend", "keep_unused", "inline")
@@ -30,6 +29,7 @@ class Options:
     devices: tuple[Device, ...] | None
     hardware: Hardware | None
     memory_budget: int | None
+    check_memory: bool
     time_limit: float
     plan: Plan | None
     like: Plan | None
@@ -44,7 +44,7 @@ class Options:
 
 
 def parse_options(*, jit: Mapping[str, Any], **own: Any) -> Options:
-    known = (*_OWN, *_CONVENTION, *_PINS, *_OTHER)
+    known = (*own, *_CONVENTION, *_PINS, *_OTHER)
     for name in jit:
         if name not in known:
             close = difflib.get_close_matches(name, known, 1)
@@ -63,6 +63,7 @@ def parse_options(*, jit: Mapping[str, Any], **own: Any) -> Options:
         devices=_devices(own["devices"] if jit.get("device") is None else [jit["device"]]),
         hardware=Hardware.preset(hardware) if isinstance(hardware, str) else hardware,
         memory_budget=None if budget is None else parse_bytes(budget, "memory_budget"),
+        check_memory=bool(own["check_memory"]),
         time_limit=_seconds(own["time_limit"]),
         plan=_plan("plan", own["plan"]),
         like=_plan("like", own["like"]),

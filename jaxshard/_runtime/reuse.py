@@ -31,7 +31,8 @@ def check_applies(plan: Plan, program: Program, target: Target, budget: int | No
         )
     if differences:
         shown = differences[:_LISTED_DIFFERENCES]
-        shown += [f"and {rest} more"] * ((rest := len(differences) - len(shown)) > 0)
+        if rest := len(differences) - len(shown):
+            shown.append(f"and {rest} more")
         raise PlanError(
             f"The plan, made for {plan.function}, does not apply to this call of {program.name}:\n"
             + "".join(f"  - {difference}\n" for difference in shown)
@@ -71,9 +72,9 @@ def _array_differences(planned: Sequence[PlannedArray], leaves: Sequence[Leaf]) 
     return differences
 
 
-def adopt_shardings(plan: Plan, program: Program, target: Target) -> Program:
-    """Pins the arguments that `plan` has too: those of the same shape and path. The two functions
-    may call the argument itself by different names."""
+def adopt(plan: Plan, program: Program, target: Target) -> tuple[Program, Target]:
+    """Takes the mesh of `plan`, and pins the arguments that it has too: those of the same shape and
+    path. The two functions may call the argument itself by different names."""
     (stage,) = plan.stages
     if differences := _mesh_differences(stage._mesh, target):
         raise PlanError(f"The plan given as like= does not apply: {differences[0]}. Leave it out.")
@@ -91,4 +92,5 @@ def adopt_shardings(plan: Plan, program: Program, target: Target) -> Program:
             match = by_inner_path.get(inner_path(leaf))
         return leaf if match is None or leaf.pin is not None else replace(leaf, pin=match.axes)
 
-    return reconciled(replace(program, arguments=tuple(map(adopted, program.arguments))))
+    program = reconciled(replace(program, arguments=tuple(map(adopted, program.arguments))))
+    return program, replace(target, named_mesh=target.mesh(stage._mesh))

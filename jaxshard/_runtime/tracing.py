@@ -6,11 +6,11 @@ from typing import Any
 
 import jax
 from jax.extend.core import ClosedJaxpr
-from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import NamedSharding
 
 from .._lowering.carried import infer_carried, stated_carried
-from .._lowering.pins import common_mesh, named_meshes, pinned, spread
+from .._lowering.jaxprs import check_size, named_meshes, without_dead_code
+from .._lowering.pins import common_mesh, pinned, spread
 from .._lowering.program import Leaf, Program
 from .._lowering.shardings import AnyMesh, auto_twin, mesh_context
 from .calls import Call, Convention, abstract
@@ -22,6 +22,7 @@ def trace(convention: Convention, call: Call, options: Options, mesh: AnyMesh | 
     """`mesh` is the one that the user has set, on which bare `PartitionSpec`s are read."""
     traced, explicit_mesh = _trace(convention, call, mesh)
     jaxpr = traced.jaxpr
+    check_size(jaxpr.jaxpr, convention.function_name)
     static = {where for where, _, _ in call.statics}
     count = len(call.tree.children()[0].children()) + sum(isinstance(key, int) for key in static)
     argnums = [position for position in range(count) if position not in static]
@@ -60,8 +61,8 @@ def trace(convention: Convention, call: Call, options: Options, mesh: AnyMesh | 
         replaced = set(updates.values())
         carried = {r: a for r, a in carried.items() if a not in replaced} | updates
     program = Program(
-        name=getattr(convention.function, "__name__", type(convention.function).__name__),
-        jaxpr=_without_dead_code(jaxpr),
+        name=convention.function_name,
+        jaxpr=without_dead_code(jaxpr),
         in_tree=call.tree,
         out_tree=traced.out_tree,
         arguments=arguments,
@@ -172,9 +173,3 @@ def reconciled(program: Program) -> Program:
             arguments[source] = replace(argument, pin=leader.pin)
             results[position] = replace(result, pin=leader.pin)
     return replace(program, arguments=tuple(arguments), results=tuple(results), carried=carried)
-
-
-def _without_dead_code(closed: ClosedJaxpr) -> ClosedJaxpr:
-    """`jit` skips this when it is told to keep unused arguments."""
-    jaxpr, _ = dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals), instantiate=True)
-    return closed.replace(jaxpr=jaxpr)

@@ -1,0 +1,43 @@
+"""Two real processes on loopback."""
+
+import json
+import os
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import jaxshard
+
+from .support import assert_close, mlp_args, mlp_step, run_python
+
+
+def test_two_processes_share_one_plan_and_train_as_one():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    env = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
+    with ThreadPoolExecutor(2) as pool:
+        printed = pool.map(
+            lambda index: run_python("-m", "tests.host", port, index, env=env), range(2)
+        )
+        first, second = (json.loads(text.splitlines()[-1]) for text in printed)
+
+    (params, x), losses = mlp_args(batch=64), []
+    for _ in range(3):
+        params, loss = mlp_step(params, x)
+        losses.append(float(loss))
+    assert first["losses"] == second["losses"] == pytest.approx(losses, rel=1e-5)
+    assert first["plan"] == second["plan"]
+    assert json.loads(second["plan"])["timed_out"]
+    assert json.loads(second["plan"])["stages"][0]["collectives"]
+    assert first["minimum"] == second["minimum"] > 10
+    assert not second["solved"]
+
+
+def test_in_one_process_the_global_batch_is_the_local_one():
+    batch = {"x": np.ones((16, 3), np.float32), "odd": np.arange(5, dtype=np.int32)}
+    assert_close(jaxshard.global_batch(batch), batch)
+    with pytest.raises(ValueError, match=r"batch\['step'\] is a scalar"):
+        jaxshard.global_batch({"step": 3})
