@@ -82,11 +82,18 @@ class CommunicationCosts:
     def _scatter_surcharge(self, place: Place) -> np.ndarray:
         """The share by which a reduce-scatter into each layout costs more than it need."""
         shards, shape = self._strategies.shard_shapes(place), place.tensor.shape
+        padding = self._compiler.scatter_padding * (shards[:, -1:] == shape[-1:]).all(axis=1)
+        return np.where(self._is_too_narrow(place), 1.0, padding)
+
+    def _is_too_narrow(self, place: Place) -> np.ndarray:
+        shards, shape = self._strategies.shard_shapes(place), place.tensor.shape
         rows, columns = self._compiler.narrowest_scatter
-        least = [columns if dim == len(shape) - 1 else rows for dim in range(len(shape))]
-        is_split = shards < shape
-        padding = self._compiler.scatter_padding * ~is_split[:, -1:].any(axis=1)
-        return np.where((is_split & (shards < least)).any(axis=1), 1.0, padding)
+        is_last = np.arange(len(shape)) == len(shape) - 1
+        is_awkward = np.where(is_last, shards < columns, shards % rows > 0)
+        return ((shards < shape) & is_awkward).any(axis=1)
+
+    def fails_to_scatter(self, source: Place, target: Place) -> np.ndarray:
+        return (self._tariff(source, target).scatter_per_byte > 0) & self._is_too_narrow(target)
 
     def changes(self, source: Place, target: Place) -> np.ndarray:
         """1 where the two layouts differ, else 0."""
@@ -98,7 +105,11 @@ class CommunicationCosts:
         for index, (strategy, size) in enumerate(zip(strategies, self.halo_bytes(halo))):
             if axes := tuple(np.flatnonzero(strategy == halo.factor).tolist()):
                 seconds[index] = 2 * self._network.neighbour_price(axes).seconds(size / 2)
-        return seconds
+        # A shard and its halo are copied into one array.
+        return (
+            seconds
+            + (seconds > 0) * 2 * self._compute.shard_bytes(halo.place) / self._compute.bandwidth
+        )
 
     def halo_bytes(self, halo: Halo) -> np.ndarray:
         shapes = self._strategies.shard_shapes(halo.place)

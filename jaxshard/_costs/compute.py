@@ -7,7 +7,7 @@ import numpy as np
 from .._machine.compilers import COMPILERS
 from .._machine.hardware import Hardware
 from .._model.groups import Place
-from .._model.relayout import DirectRead
+from .._model.relayout import StoredOperand
 from .._model.work import Matmul, Work
 from .strategies import Strategies
 
@@ -29,12 +29,12 @@ class ComputeCosts:
                 seconds_per_byte = operations / rate / (place.tensor.element_bytes or 1)
                 yield place.group, self.shard_bytes(place) * seconds_per_byte
         for matmul, count in work.matmuls.items():
-            yield matmul.group, count * self._matmul_seconds(matmul)
-        for read, count in work.direct_reads.items():
+            yield matmul.result.group, count * self._matmul_seconds(matmul)
+        for read, count in work.stored_operands.items():
             passes = count * self.relayout_passes(read)
             yield read.place.group, self.shard_bytes(read.place) * passes / self.bandwidth
 
-    def relayout_passes(self, read: DirectRead) -> np.ndarray:
+    def relayout_passes(self, read: StoredOperand) -> np.ndarray:
         """Zero if the two minor dimensions of a shard form a matrix that the dot can take."""
         shards = self._strategies.shard_shapes(read.place)[:, read.order]
         roles, (rows, lanes) = np.array(read.roles)[list(read.order)], self._compiler.tile
@@ -42,7 +42,11 @@ class ComputeCosts:
         for index, shard in enumerate(shards):
             minor = np.flatnonzero(shard > 1)[-2:]
             # An argument that would not fill its lanes does not arrive row-major.
-            if len(minor) == 2 and roles[minor].prod() != -1 and shard[minor[1]] % lanes == 0:
+            if (
+                len(minor) == 2
+                and {*roles[minor]} != {"summed", "free"}
+                and shard[minor[1]] % lanes == 0
+            ):
                 passes[index] = self._compiler.relayout_passes * max(1, rows / shard[minor[0]])
         return passes
 
@@ -70,7 +74,7 @@ class ComputeCosts:
         return pairs[:, ~np.eye(rank, dtype=bool)].min(axis=1)
 
     def _matmul_seconds(self, matmul: Matmul) -> np.ndarray:
-        roles = np.array([*matmul.roles, -1])[self._strategies.of(matmul.group)]
+        roles = np.array([*matmul.roles, -1])[self._strategies.of(matmul.result.group)]
         batch, rows, columns, depth = (np.array(matmul.sizes) / self._strategies.ways(roles, 4)).T
         side, (streamed, _) = self._compiler.matrix_tile, self._compiler.tile
         # One operand is held in the matrix unit while the other streams through it.
@@ -79,7 +83,8 @@ class ComputeCosts:
             _round_up(rows, side) * _round_up(columns, streamed),
         )
         flops = 2 * batch * area * _round_up(depth, side)
-        traffic = sum(map(self.shard_bytes, matmul.traffic))
+        traffic = self.shard_bytes(matmul.left) + self.shard_bytes(matmul.right)
+        traffic = traffic + self.shard_bytes(matmul.result) * matmul.writes_result
         return np.maximum(flops / self.flops, traffic / self.bandwidth)
 
 

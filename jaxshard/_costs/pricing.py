@@ -7,6 +7,8 @@ import numpy as np
 from .._machine.compilers import COMPILERS
 from .._machine.network import Network
 from .._model.build import Demands, Holding
+from .._model.liveness import Moved, Unscattered
+from .._model.relayout import StoredOperand
 from .._solver.problem import Costs, Problem, Term
 from .communication import CommunicationCosts
 from .compute import ComputeCosts
@@ -30,7 +32,7 @@ class Pricing:
     def problem(self) -> Problem:
         demands = self.demands
         terms = [Term((group,), table) for group, table in self.compute.seconds(demands.work)]
-        for halo, count in demands.halos.items():
+        for halo, count in demands.work.halos.items():
             terms.append(Term((halo.place.group,), count * self.communication.halo_seconds(halo)))
         for transfer, count in demands.transfers.items():
             ends = transfer.source.group, transfer.target.group
@@ -49,16 +51,17 @@ class Pricing:
         return Problem(costs, usages, demands.lifetimes)
 
     def _usage(self, holding: Holding) -> Term:
-        size = self.compute.shard_bytes(holding.place)
-        if holding.is_temporary:
-            size = size * self._slack
-        if holding.relayout is not None:
-            read, scale = holding.relayout
-            size = size * scale * (self.compute.relayout_passes(read) > 0)
-        if holding.ends is None:
-            return Term((holding.place.group,), size)
-        source, target = holding.ends
-        size = size[None, :] if holding.place == target else size[:, None]
-        return Term.between(
-            source.group, target.group, size * self.communication.changes(source, target)
-        )
+        place, condition = holding.place, holding.condition
+        size = self.compute.shard_bytes(place) * holding.scale
+        size *= self._slack if holding.is_temporary else 1
+        match condition:
+            case None:
+                return Term((place.group,), size)
+            case StoredOperand():
+                return Term((place.group,), size * (self.compute.relayout_passes(condition) > 0))
+            case Moved(source, target):
+                exists = self.communication.changes(source, target)
+            case Unscattered(source, target):
+                exists = self.communication.fails_to_scatter(source, target)
+        size = size[None, :] if place == target else size[:, None]
+        return Term.between(source.group, target.group, size * exists)

@@ -8,6 +8,9 @@ from scipy.sparse.csgraph import connected_components
 
 from .records import Graph, Kind, Role
 
+_KEPT_SHARE = 0.6
+"""Training keeps the batch apart in two matmuls of three, and inference in all."""
+
 
 def batch_arguments(graph: Graph) -> list[int]:
     """The values of the arguments that have a batch dimension, and are not carried state."""
@@ -21,8 +24,8 @@ def _carried(graph: Graph) -> set[int]:
 
 
 def batch_dimensions(graph: Graph) -> list[int | None]:
-    """Dimensions that share a factor of some op are one family. The batch is the family that
-    leads an argument which is not carried state, and that the most matmuls keep apart."""
+    """Dimensions that share a factor of some op are one family. The batch is the family that leads
+    an argument, if possible one that is not carried state, and that the most matmuls keep apart."""
     starts = np.cumsum([0, *(len(tensor.shape) for tensor in graph.tensors)]).tolist()
     is_constant = [graph.ops[op].kind is Kind.CONSTANT for op in graph.producers()]
     pairs, kept_by_matmuls = [(0, 0)], []
@@ -43,15 +46,16 @@ def batch_dimensions(graph: Graph) -> list[int | None]:
     size = starts[-1] + 1
     adjacency = coo_array((np.ones(len(pairs)), np.array(pairs).T), shape=(size, size))
     families = connected_components(adjacency, directed=False)[1].tolist()
-    carried = _carried(graph)
-    leading = [a.value for a in graph.arguments if graph.tensors[a.value].shape]
-    candidates = [families[starts[value]] for value in leading if value not in carried]
     matmuls, members = Counter(families[node] for node in kept_by_matmuls), Counter(families)
-    batch = max(
-        candidates or [families[starts[value]] for value in leading],
-        key=lambda family: (matmuls[family], members[family]),
-        default=None,
-    )
+    leading = [a.value for a in graph.arguments if graph.tensors[a.value].shape]
+    carried, total = _carried(graph), sum(op.kind is Kind.MATMUL for op in graph.ops)
+
+    def merit(value: int) -> tuple[bool, int, int]:
+        family = families[starts[value]]
+        is_likely = value not in carried and matmuls[family] >= _KEPT_SHARE * total
+        return is_likely, matmuls[family], members[family]
+
+    batch = families[starts[max(leading, key=merit)]] if leading else None
     return [
         dims.index(batch) if batch in (dims := families[start:stop]) else None
         for start, stop in zip(starts, starts[1:])

@@ -57,6 +57,14 @@ class Rule(NamedTuple):
     manual: bool = False
     """XLA would gather the operands, so the op must be wrapped to run shard by shard."""
 
+    def dot_roles(self, position: int) -> tuple[str, ...]:
+        """For each dimension of a dot's operand: "summed", "batch" or "free"."""
+        other = self.operands[1 - position]
+        return tuple(
+            "free" if dim not in other else "batch" if dim in self.results[0] else "summed"
+            for dim in self.operands[position]
+        )
+
     @classmethod
     def elementwise(cls, operands: tuple[Tensor, ...], results: tuple[Tensor, ...]) -> "Rule":
         shape = (*results, *operands)[0].shape

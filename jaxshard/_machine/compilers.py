@@ -14,6 +14,12 @@ class Compiler:
     matmul_efficiency: float = 1.0
     memory_efficiency: float = 1.0
     fuses_into_matmul: bool = False
+    calls_matmul_library: bool = False
+    overwrites_operands: bool = True
+    """An elementwise kernel writes its result over an operand that it is the last to read."""
+    postpones_matmuls: int = 0
+    """Its scheduler may put off a matmul that nothing waits for, until so many others have run."""
+    hoists_casts: bool = False
     needs_fences: bool = False
     """It makes some fusions that cost it dearly, unless a barrier is in the way."""
     launch_seconds: float = 0.0
@@ -26,7 +32,8 @@ class Compiler:
     relayout_passes: float = 0.0
     """The cost, in passes over it, of copying an array so that other dimensions are minor."""
     narrowest_scatter: tuple[int, int] = (1, 1)
-    """A reduce-scatter to fewer rows, or fewer columns, becomes an all-reduce and a slice."""
+    """A reduce-scatter costs an all-reduce unless it leaves a multiple of these rows, or at least
+    these columns."""
     scatter_padding: float = 0.0
     """The share by which a reduce-scatter is padded, unless it is along the last dimension."""
     strided_passes: float = 0.0
@@ -41,11 +48,12 @@ COMPILERS = {
     "tpu": Compiler(
         tile=(8, 128),
         matrix_tile=128,
-        matmul_efficiency=0.85,
+        matmul_efficiency=0.9,
+        hoists_casts=True,
         needs_fences=True,
         launch_seconds=2e-6,
         slack=1.3,
-        memory_efficiency=0.65,
+        memory_efficiency=0.75,
         fuses_into_matmul=True,
         on_chip_bytes=96 * 2**20,
         relayout_passes=2.0,
@@ -57,7 +65,10 @@ COMPILERS = {
         matrix_tile=64,
         matmul_efficiency=0.7,
         memory_efficiency=0.85,
-        slack=1.3,
+        slack=1.15,
+        calls_matmul_library=True,
+        overwrites_operands=False,
+        postpones_matmuls=40,
         strided_passes=1.0,
         overlaps=frozenset(CollectiveKind),
     ),

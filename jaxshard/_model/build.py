@@ -1,23 +1,26 @@
 """Runs the analyses, and sums their findings over each class of tied groups."""
 
 import functools
-from collections import Counter
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from .._graph.batch import batch_arguments
-from .._graph.records import Graph
+from .._graph.records import Graph, Kind
 from .._machine.compilers import Compiler
 from .._solver.problem import live_bytes
 from .fusion import Fusion, fuse
 from .groups import Grouping, Place, Space, group_ops
-from .liveness import Buffer, live_buffers
+from .liveness import Buffer, Condition, live_buffers
 from .overlap import hiding_flops
-from .relayout import DirectRead, direct_reads
+from .scratch import scratch_buffers
 from .tying import tie
-from .work import Halo, Work, count_work
+from .work import Work, count_work
+
+Record = TypeVar("Record", bound=tuple)
 
 
 class Transfer(NamedTuple):
@@ -33,9 +36,8 @@ class Holding(NamedTuple):
     """A buffer, with all that its size depends on."""
 
     place: Place
-    ends: tuple[Place, Place] | None
-    """If set, it exists only if these differ in layout."""
-    relayout: tuple[DirectRead, float] | None
+    condition: Condition | None
+    scale: float
     is_temporary: bool
 
 
@@ -45,10 +47,9 @@ class Demands:
 
     spaces: list[Space]
     work: Work
-    halos: Counter[Halo]
     batch: list[Place]
     """The arguments that are fed anew for each call."""
-    transfers: Counter[Transfer]
+    transfers: dict[Transfer, float]
     holdings: list[Holding]
     lifetimes: np.ndarray
     """For each buffer: its start, its stop and its holding."""
@@ -56,7 +57,7 @@ class Demands:
     @functools.cached_property
     def temporary_bytes(self) -> float:
         """The most that temporaries hold at once, with nothing sharded or copied."""
-        sizes = [h.place.tensor.bytes * (h.is_temporary and not h.ends) for h in self.holdings]
+        sizes = [h.place.tensor.bytes * (h.is_temporary and not h.condition) for h in self.holdings]
         return float(live_bytes(self.lifetimes, np.array(sizes)).max())
 
 
@@ -65,94 +66,71 @@ class Model:
     graph: Graph
     grouping: Grouping
     fusion: Fusion
-    halos: list[Halo]
     buffers: list[Buffer]
     classes: list[int]
     transfers: list[tuple[Transfer, float]]
     """For each link: its transfer, and how often that runs."""
     demands: Demands
 
-    def tied(self, place: Place) -> Place:
-        return _tied(self.classes, place)
+    def tied(self, record: Record) -> Record:
+        return _tied(self.classes, record)
 
 
 def build_model(graph: Graph, compiler: Compiler) -> Model:
     grouping = group_ops(graph)
     fusion = fuse(graph, grouping.free, compiler)
     work = count_work(graph, grouping, fusion)
-    buffers = live_buffers(graph, grouping, fusion)
-    for index, value, read, scale in direct_reads(graph, grouping):
-        work.direct_reads[read] += graph.ops[index].repeats
-        if scale:
-            buffers.append(Buffer(0, len(graph.ops), read.place, value, relayout=(read, scale)))
+    buffers = [
+        *live_buffers(graph, grouping, fusion, compiler.overwrites_operands),
+        *scratch_buffers(graph, grouping, fusion, compiler),
+    ]
     classes = tie(grouping, work)
-    transfers = _transfers(graph, grouping, fusion, classes)
+    transfers = [(_tied(classes, t), repeats) for t, repeats in _transfers(graph, grouping, fusion)]
 
     holdings: dict[Holding, int] = {}
     lifetimes = []
-    for buffer in buffers:
-        ends = None if buffer.link is None else transfers[buffer.link][0][:2]
-        place = _tied(classes, buffer.place)
-        relayout = buffer.relayout and (
-            buffer.relayout[0]._replace(place=place),
-            buffer.relayout[1],
-        )
-        holding = Holding(place, ends, relayout, buffer.stop - buffer.start < len(graph.ops))
-        lifetimes.append((buffer.start, buffer.stop, holdings.setdefault(holding, len(holdings))))
-    transfer_counts: Counter[Transfer] = Counter()
-    for transfer, repeats in transfers:
-        transfer_counts[transfer] += repeats
-    halo_counts: Counter[Halo] = Counter()
-    for halo in work.halos:
-        halo_counts[halo._replace(op=0, place=_tied(classes, halo.place))] += graph.ops[
-            halo.op
-        ].repeats
-    demands = Demands(
-        list(dict(zip(classes, grouping.spaces)).values()),
-        tied_work(work, classes),
-        halo_counts,
-        [_tied(classes, grouping.origins[value]) for value in batch_arguments(graph)],
-        transfer_counts,
-        list(holdings),
-        np.array(lifetimes, dtype=np.int64).reshape(-1, 3),
+    for start, stop, place, _, condition, scale in buffers:
+        holding = _tied(classes, Holding(place, condition, scale, stop - start < len(graph.ops)))
+        lifetimes.append((start, stop, holdings.setdefault(holding, len(holdings))))
+    tied_work = (
+        _summed((_tied(classes, item), count) for item, count in counts.items()) for counts in work
     )
-    return Model(graph, grouping, fusion, work.halos, buffers, classes, transfers, demands)
+    demands = Demands(
+        spaces=list(dict(zip(classes, grouping.spaces)).values()),
+        work=Work(*tied_work),
+        batch=[_tied(classes, grouping.origins[value]) for value in batch_arguments(graph)],
+        transfers=_summed(transfers),
+        holdings=list(holdings),
+        lifetimes=np.array(lifetimes, dtype=np.int64).reshape(-1, 3),
+    )
+    return Model(graph, grouping, fusion, buffers, classes, transfers, demands)
 
 
-def tied_work(work: Work, classes: list[int]) -> Work:
-    total = Work()
-    for counts, sums in ((work.passes, total.passes), (work.arithmetic, total.arithmetic)):
-        for place, count in counts.items():
-            sums[_tied(classes, place)] += count
-    for matmul, count in work.matmuls.items():
-        traffic = tuple(_tied(classes, place) for place in matmul.traffic)
-        total.matmuls[matmul._replace(group=classes[matmul.group], traffic=traffic)] += count
-    for read, count in work.direct_reads.items():
-        total.direct_reads[read._replace(place=_tied(classes, read.place))] += count
-    return total
-
-
-def _transfers(
-    graph: Graph, grouping: Grouping, fusion: Fusion, classes: list[int]
-) -> list[tuple[Transfer, float]]:
+def _transfers(graph: Graph, grouping: Grouping, fusion: Fusion) -> list[tuple[Transfer, float]]:
     producers, transfers = graph.producers(), []
     for link, flops in zip(grouping.links, hiding_flops(graph, fusion, grouping.links)):
-        breaks_fusion = (
-            not fusion.stored[link.value]
-            and link.source == (grouping.origins if link.settles else grouping.homes)[link.value]
-        )
+        is_first = link.settles or link.source == grouping.origins[link.value]
         transfer = Transfer(
-            _tied(classes, link.source), _tied(classes, link.target), flops, breaks_fusion
+            link.source, link.target, flops, is_first and not fusion.stored[link.value]
         )
-        transfers.append((transfer, _repeats(graph, producers[link.value], link.uses[0][0])))
+        # A value is resharded where it is defined, and a carry at the top of every trip.
+        producer = graph.ops[producers[link.value]]
+        at = graph.ops[link.uses[0][0]] if producer.kind is Kind.ENTER else producer
+        transfers.append((transfer, at.repeats))
     return transfers
 
 
-def _repeats(graph: Graph, producer: int, user: int) -> float:
-    """A value is resharded where it is defined, and a carry at the top of every trip."""
-    op = graph.ops[producer]
-    return graph.ops[user].repeats if op.name == "enter" else op.repeats
+def _tied(classes: list[int], record: Any) -> Any:
+    """`record`, with the group of each `Place` in it replaced by its class."""
+    if isinstance(record, Place):
+        return Place(classes[record.group], record.view, record.tensor)
+    if hasattr(record, "_fields"):
+        return type(record)(*[_tied(classes, field) for field in record])
+    return record
 
 
-def _tied(classes: list[int], place: Place) -> Place:
-    return Place(classes[place.group], place.view, place.tensor)
+def _summed(counts: Iterable[tuple[Any, float]]) -> dict[Any, float]:
+    total: dict[Any, float] = defaultdict(float)
+    for item, count in counts:
+        total[item] += count
+    return total

@@ -7,6 +7,7 @@ kernel may then ride on the one that makes its last input, as an epilogue.
 
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from .._graph.records import Graph, Kind, Op
@@ -30,7 +31,7 @@ class Fusion:
     reads: set[tuple[int, int]]
     """Each value that a kernel reads from memory, with the kernel."""
     times: list[int]
-    """For each kernel, when it runs: at its own op, or at the one that it rides on."""
+    """For each kernel, when it runs: at its own op, unless it rides on another or is put off."""
     fenced: set[int]
     """The values that are stored only because the plan puts a barrier after them."""
 
@@ -71,7 +72,22 @@ def fuse(graph: Graph, free: list[bool], compiler: Compiler) -> Fusion:
     reads = {(value, kernel) for kernel, values in inputs.items() for value in values}
     for value in handed_over - {value for value, _ in reads}:
         stored[value] = False
+    for op, time in _postponed(graph, compiler.postpones_matmuls):
+        times[op] = time
     return Fusion(stored, kernels, reads, times, fenced)
+
+
+def _postponed(graph: Graph, distance: int) -> Iterator[tuple[int, int]]:
+    """A matmul that no other waits for, such as a weight's gradient, may run `distance` later."""
+    matmuls = [index for index, op in enumerate(graph.ops) if op.kind is Kind.MATMUL]
+    awaited: set[int] = set()
+    for op in reversed(graph.ops if distance else ()):
+        if op.kind in (Kind.MATMUL, Kind.ENTER) or not awaited.isdisjoint(op.results):
+            awaited.update(op.operands)
+    for number, index in enumerate(matmuls if distance else ()):
+        if graph.ops[index].results[0] not in awaited:
+            ends = (region.stop - 1 for region in graph.regions if region.start <= index < region.stop)
+            yield index, min([matmuls[min(number + distance, len(matmuls) - 1)], *ends])
 
 
 def _can_ride(kernel: Op, host: Op, into_matmul: bool) -> bool:
@@ -140,6 +156,7 @@ def _relabels(graph: Graph) -> list[bool]:
     relabels = [False] * len(graph.tensors)
     for op in graph.ops:
         for value in op.results:
-            is_relabel = op.name in ("reshape", "transpose") and relabels[op.operands[0]]
+            is_small_rank = op.name == "transpose" and len(graph.tensors[value].shape) <= 3
+            is_relabel = (op.name == "reshape" or is_small_rank) and relabels[op.operands[0]]
             relabels[value] = is_relabel or op.kind not in _FUSIBLE
     return relabels

@@ -52,6 +52,9 @@ class Member(NamedTuple):
     operands: tuple[View, ...]
     results: tuple[View, ...]
 
+    def operand(self, graph: Graph, op: Op, position: int) -> Place:
+        return Place(self.group, self.operands[position], graph.tensors[op.operands[position]])
+
 
 class Link(NamedTuple):
     value: int

@@ -9,10 +9,28 @@ from typing import NamedTuple
 
 from .._graph.records import Graph, Kind, Op
 from .fusion import Fusion
-from .groups import Grouping, Link, Place
-from .relayout import DirectRead
+from .groups import REPLICATED, Grouping, Link, Place
+from .relayout import StoredOperand
 
 _WRITERS = (Kind.STORE, Kind.RESULT)
+
+
+class Moved(NamedTuple):
+    """Holds if the two ends of a link differ in layout."""
+
+    source: Place
+    target: Place
+
+
+class Unscattered(NamedTuple):
+    """Holds if a link's reduce-scatter is too narrow, so that the compiler all-reduces."""
+
+    source: Place
+    target: Place
+    is_sum: bool = True  # Tuples compare by value, and this must differ from `Moved`.
+
+
+Condition = Moved | Unscattered | StoredOperand
 
 
 class Buffer(NamedTuple):
@@ -20,18 +38,23 @@ class Buffer(NamedTuple):
     stop: int
     place: Place
     value: int
-    link: int | None = None
-    """If set, the buffer exists only if this link changes the layout. `place` is one of its ends."""
-    relayout: tuple[DirectRead, float] | None = None
-    """If set, it exists only if this read needs a copy, and is so many times the size of `place`."""
+    condition: Condition | None = None
+    """If set, the buffer exists only if this holds, of `place` or of a link that it is an end of."""
+    scale: float = 1
+    """Its size over that of `place`."""
 
 
-def live_buffers(graph: Graph, grouping: Grouping, fusion: Fusion) -> list[Buffer]:
-    return _Liveness(graph, grouping, fusion).buffers()
+def live_buffers(
+    graph: Graph, grouping: Grouping, fusion: Fusion, overwrites_operands: bool
+) -> list[Buffer]:
+    return _Liveness(graph, grouping, fusion, overwrites_operands).buffers()
 
 
 class _Liveness:
-    def __init__(self, graph: Graph, grouping: Grouping, fusion: Fusion) -> None:
+    def __init__(
+        self, graph: Graph, grouping: Grouping, fusion: Fusion, overwrites_operands: bool
+    ) -> None:
+        self.overwrites_operands = overwrites_operands
         self.graph, self.grouping, self.fusion = graph, grouping, fusion
         self.end = len(graph.ops)
         self.producers = graph.producers()
@@ -108,40 +131,38 @@ class _Liveness:
         return is_writable and self.last_read[operand] <= index
 
     def buffers(self) -> list[Buffer]:
-        ops, grouping = self.graph.ops, self.grouping
-        last_links = {use: n for n, link in enumerate(grouping.links) for use in link.uses}
-        buffers, written_in_place = [], set()
-        for index, op in enumerate(ops):
-            if op.kind is Kind.LITERAL:
-                whole = Place(
-                    grouping.members[index].group,
-                    (-1,) * len(grouping.members[index].factors),
-                    self.graph.tensors[op.results[0]],
-                )
-                buffers.append(Buffer(0, self.end, whole, op.results[0]))
+        graph, grouping = self.graph, self.grouping
+        buffers, born_in_place = self._outputs()
+        for value, owner in enumerate(self.owner):
+            kind = graph.ops[self.producers[value]].kind
+            if kind is Kind.LITERAL:  # Each device holds all of it.
+                place = grouping.origins[value]
+                whole = place._replace(view=(REPLICATED,) * len(place.view))
+                buffers.append(Buffer(0, self.end, whole, value))
+            elif value == owner and self.fusion.stored[value] and value not in born_in_place:
+                place = (grouping.origins if kind is Kind.ARGUMENT else grouping.homes)[value]
+                buffers.append(Buffer(*self._lifetime(value), place, value))
+        for link in grouping.links:
+            buffers += self._copies(link)
+        return [b for b in buffers if b.place.tensor.bytes and b.start < b.stop]
+
+    def _outputs(self) -> tuple[list[Buffer], set[int]]:
+        """The buffers that results and stores need, and the values that are made right in them."""
+        last_links = {use: link for link in self.grouping.links for use in link.uses}
+        buffers, born_in_place = [], set()
+        for index, (op, member) in enumerate(zip(self.graph.ops, self.grouping.members)):
             if op.kind not in _WRITERS:
                 continue
             value, owner = op.operands[0], self.owner[op.operands[0]]
-            reuses = op.kind is Kind.STORE or (
-                len(op.operands) == 2 and op.operands[1] in self.donated
-            )
+            reuses = op.kind is Kind.STORE or not self.donated.isdisjoint(op.operands[1:])
             if not reuses:
-                member = grouping.members[index]
-                output = Place(member.group, member.operands[0], self.graph.tensors[value])
-                buffers.append(Buffer(0, self.end, output, value))
-            if owner not in written_in_place and self._can_be_born_in(op, owner, reuses):
-                written_in_place.add(owner)
-                if (link := last_links.get((index, 0))) is not None:
-                    buffers.append(
-                        Buffer(*self._lifetime(owner), grouping.links[link].source, value, link)
-                    )
-        for value, owner in enumerate(self.owner):
-            if value == owner and self.fusion.stored[value] and value not in written_in_place:
-                place = (grouping.origins if self._is_argument(value) else grouping.homes)[value]
-                buffers.append(Buffer(*self._lifetime(value), place, value))
-        for number, link in enumerate(grouping.links):
-            buffers += self._copies(number, link)
-        return [b for b in buffers if b.place.tensor.bytes and b.start < b.stop]
+                buffers.append(Buffer(0, self.end, member.operand(self.graph, op, 0), value))
+            if owner not in born_in_place and self._can_be_born_in(op, owner, reuses):
+                born_in_place.add(owner)
+                if link := last_links.get((index, 0)):
+                    moved = Moved(link.source, link.target)
+                    buffers.append(Buffer(*self._lifetime(owner), link.source, value, moved))
+        return buffers, born_in_place
 
     def _can_be_born_in(self, writer: Op, owner: int, reuses: bool) -> bool:
         """Whether a temporary can be computed straight into the buffer that `writer` fills."""
@@ -157,15 +178,18 @@ class _Liveness:
             return 0, self.end
         # An elementwise kernel can overwrite an operand that it is the last to read.
         kernel = self.producers[value]
-        delay = self.graph.ops[kernel].kind is Kind.ELEMENTWISE and self.born[value] == kernel
+        is_own_kernel = (
+            self.graph.ops[kernel].kind is Kind.ELEMENTWISE and self.born[value] == kernel
+        )
+        delay = is_own_kernel and self.overwrites_operands
         return self.born[value] + delay, min(self.end, self.held_until[value] + 1)
 
-    def _copies(self, number: int, link: Link) -> list[Buffer]:
+    def _copies(self, link: Link) -> list[Buffer]:
         ops, value = self.graph.ops, link.value
-        born = self.born[value]
+        born, moved = self.born[value], Moved(link.source, link.target)
         buffers = []
         if link.settles and not self._is_argument(value):
-            buffers.append(Buffer(born, born + 1, link.source, value, number))
+            buffers.append(Buffer(born, born + 1, link.source, value, moved))
             if self.fusion.stored[value] and self.owner[value] == value:
                 return buffers  # Its home is counted already.
         times: list[int] = [born] if link.settles else []
@@ -177,5 +201,5 @@ class _Liveness:
                 times.append(self.held_until[op.results[0]])
         if times:
             stop = min(self.end, max(times) + 1)
-            buffers.append(Buffer(min(times), stop, link.target, value, number))
+            buffers.append(Buffer(min(times), stop, link.target, value, moved))
         return buffers

@@ -5,18 +5,27 @@ shard of it then has the wrong dimensions minor, it is copied before the dot: on
 of a key-value cache, on every step, because two heads were left in a shard instead of one.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from .._graph.records import Graph, Kind, Op, Role
+from .._graph.records import Graph, Kind, Op
 from .groups import Grouping, Place
 
 
-class DirectRead(NamedTuple):
+class StoredOperand(NamedTuple):
     place: Place
     order: tuple[int, ...]
     """The operand's dimensions, as they lie in memory, major first."""
-    roles: tuple[int, ...]
-    """For each dimension: 1 if the dot sums over it, -1 if it is this operand's alone, else 0."""
+    roles: tuple[str, ...]
+    """As `Rule.dot_roles` gives them."""
+
+
+class DirectRead(NamedTuple):
+    op: int
+    value: int
+    shape: StoredOperand
+    copied: float
+    """What a copy would have to keep throughout, over the size of the operand."""
 
 
 class _Memory(NamedTuple):
@@ -25,17 +34,14 @@ class _Memory(NamedTuple):
     """If it is part of a buffer that is updated in place, the size of that."""
 
 
-def direct_reads(graph: Graph, grouping: Grouping) -> list[tuple[int, int, DirectRead, float]]:
-    """Each with its op, its operand, and how many times its own size a copy would take."""
-    memories, reads = _argument_memory(graph), []
+def direct_reads(graph: Graph, grouping: Grouping) -> Iterator[DirectRead]:
+    memories = _argument_memory(graph)
     for index, (op, member) in enumerate(zip(graph.ops, grouping.members)):
         for position, value in enumerate(op.operands if op.name == "dot_general" else ()):
-            tensor = graph.tensors[value]
-            if value in memories and len(tensor.shape) > 2 and tensor.bytes:
-                place = Place(member.group, member.operands[position], tensor)
-                read = DirectRead(place, memories[value].order, _roles(op, position))
-                reads.append((index, value, read, memories[value].updated_bytes / tensor.bytes))
-    return reads
+            place, memory = member.operand(graph, op, position), memories.get(value)
+            if memory and len(place.tensor.shape) > 2 and place.tensor.bytes:
+                shape = StoredOperand(place, memory.order, op.rule.dot_roles(position))
+                yield DirectRead(index, value, shape, memory.updated_bytes / place.tensor.bytes)
 
 
 def updates_in_place(graph: Graph) -> list[int]:
@@ -79,11 +85,3 @@ def _passed_on(graph: Graph, op: Op, memory: _Memory) -> _Memory | None:
     if op.name == "reshape" and memory.order == tuple(range(len(before.shape))):
         return memory._replace(order=tuple(range(len(after.shape))))
     return None
-
-
-def _roles(op: Op, position: int) -> tuple[int, ...]:
-    others = op.rule.operands[1 - position]
-    return tuple(
-        1 if op.rule.factors[dim[0]].role is Role.REDUCED else 0 if dim in others else -1
-        for dim in op.rule.operands[position]
-    )

@@ -23,7 +23,7 @@ def tie(grouping: Grouping, work: Work) -> list[int]:
         for place, count in counts.items():
             traits[place.group].append((tag, place.view, place.tensor, count))
     for matmul, count in work.matmuls.items():
-        traits[matmul.group].append((matmul.sizes, matmul.roles, count))
+        traits[matmul.result.group].append((matmul.sizes, matmul.roles, count))
     colours = _number((space, frozenset(traits[g])) for g, space in enumerate(grouping.spaces))
 
     labels = _number(

@@ -11,7 +11,7 @@ from .._graph.annotations import Annotations, Chain, Constraint, LocalOp, Memory
 from .._graph.records import Kind
 from .._machine.compilers import COMPILERS
 from .._machine.network import CollectiveKind
-from .._model.groups import Link, Place, Use
+from .._model.groups import Link, Use
 from .._model.relayout import updates_in_place
 from .decisions import Decisions
 
@@ -31,10 +31,7 @@ def annotations_of(decisions: Decisions) -> Annotations:
     for index, (op, member) in enumerate(zip(graph.ops, grouping.members)):
         if op.kind in _PROPAGATING:
             continue
-        specs = tuple(
-            decisions.spec(Place(member.group, view, graph.tensors[value]))
-            for value, view in zip(op.operands, member.operands)
-        )
+        specs = tuple(decisions.spec(member.operand(graph, op, i)) for i in range(len(op.operands)))
         for position, spec in enumerate(
             specs[:1] if op.kind in (Kind.STORE, Kind.RESULT) else specs
         ):

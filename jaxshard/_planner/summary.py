@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from .._costs.resharding import Step
+from .._costs.resharding import Step, stacks_of
 from .._lowering.program import Leaf, Program
 from .._machine.network import CollectiveKind
 from .._model.groups import Link, Place
@@ -23,11 +23,7 @@ _LARGE_BYTES = 2**20
 
 def stage_of(decisions: Decisions, program: Program) -> Stage:
     graph, grouping = decisions.model.graph, decisions.model.grouping
-    returned = [
-        Place(member.group, member.operands[0], graph.tensors[graph.ops[index].operands[0]])
-        for index in graph.results
-        for member in [grouping.members[index]]
-    ]
+    returned = [grouping.members[i].operand(graph, graph.ops[i], 0) for i in graph.results]
     taken = [grouping.origins[argument.value] for argument in graph.arguments]
     arguments = _arrays(decisions, program.arguments, taken)
     results = _arrays(decisions, program.results, returned)
@@ -77,11 +73,11 @@ def _largest_buffers(decisions: Decisions) -> tuple[PlannedArray, ...]:
         buffer = model.buffers[index]
         op, tensor = model.graph.ops[producers[buffer.value]], buffer.place.tensor
         name = paths.get(buffer.value) or f"{op.name} at {op.source}".removesuffix(" at ")
-        if buffer.link is not None:
-            name += " (resharded)"
+        if buffer.condition is not None or buffer.scale != 1:
+            name += " (copy)"
         if live_sizes[index]:
             spec, size = decisions.spec(buffer.place), decisions.shard_bytes(buffer.place)
-            size = round(size * (buffer.relayout[1] if buffer.relayout else 1))
+            size = round(size * buffer.scale)
             arrays.append(PlannedArray(name, tensor.shape, tensor.dtype, spec, size))
     return tuple(arrays)
 
@@ -95,20 +91,21 @@ def _collectives(decisions: Decisions) -> Iterator[Collective]:
                 made, used = ops[producers[link.value]].source, ops[link.uses[0][0]].source
                 source = (made or used) if link.settles else (used or made)
                 yield _collective(decisions, link, step, repeats, source)
-    for halo in model.halos:
-        tied = halo._replace(place=model.tied(halo.place))
-        choice, costs = decisions.choice(halo.place.group), decisions.pricing.communication
-        if axes := np.flatnonzero(
-            decisions.pricing.strategies.of(tied.place.group)[choice] == halo.factor
-        ).tolist():
-            spec = decisions.spec(halo.place)
+    pricing = decisions.pricing
+    for halo, repeats in model.demands.work.halos.items():
+        choice = decisions.choices[halo.place.group]
+        strategy = pricing.strategies.of(halo.place.group)[choice]
+        if axes := tuple(np.flatnonzero(strategy == halo.factor).tolist()):
+            layout = pricing.strategies.layouts(halo.place)[choice].tolist()
+            spec = decisions.named(stacks_of(layout, len(halo.place.tensor.shape)))
+            size = pricing.communication.halo_bytes(halo)[choice]
             yield Collective(
                 kind=CollectiveKind.PERMUTE.value,
                 axes=decisions.names(axes),
-                bytes=round(costs.halo_bytes(tied)[choice]),
-                count=ops[halo.op].repeats,
-                seconds=float(costs.halo_seconds(tied)[choice]),
-                source=ops[halo.op].source,
+                bytes=round(size),
+                count=repeats,
+                seconds=float(2 * pricing.network.neighbour_price(axes).seconds(size / 2)),
+                source=halo.source,
                 array=str(halo.place.tensor),
                 before=spec,
                 after=spec,

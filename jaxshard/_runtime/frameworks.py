@@ -98,11 +98,12 @@ def _freeze(tree: Any, traceable: tuple[type, ...]) -> Any:
     def freeze(leaf: Any) -> Any:
         if isinstance(leaf, modules):  # Python numbers in a module are its configuration.
             return _freeze(leaf, ARRAY_TYPES)
-        return (
-            leaf
-            if isinstance(leaf, traceable) or hasattr(leaf, "aval")
-            else _Static(leaf, type(leaf))
-        )
+        if isinstance(leaf, traceable) or hasattr(leaf, "aval"):
+            return leaf
+        if hasattr(type(leaf), "__jax_array__"):  # a Keras variable, for one
+            return leaf.__jax_array__()
+        # Another library's array would go stale as a static value. JAX will say what is wrong.
+        return leaf if hasattr(type(leaf), "__array__") else _Static(leaf, type(leaf))
 
     leaves, structure = _leaves(tree, *modules)
     return structure.unflatten(map(freeze, leaves))
