@@ -203,7 +203,7 @@ def test_a_wrong_carried_option_is_refused(carried, message):
 def test_an_error_in_the_function_surfaces_as_under_jit(function):
     errors = []
     for transform in (jax.jit, autoshard):
-        with pytest.raises(Exception) as caught:  # noqa: B017
+        with pytest.raises(Exception) as caught:
             transform(function)(normal(8, 4))
         errors.append((caught.type, str(caught.value)))
     assert errors[0] == errors[1]

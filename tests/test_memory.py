@@ -80,7 +80,7 @@ def test_a_tighter_budget_is_met_at_a_price():
 
 
 def test_a_budget_that_cannot_be_met_names_one_that_can():
-    with pytest.raises(jaxshard.MemoryBudgetError, match="does not fit in 1.00 KiB") as caught:
+    with pytest.raises(jaxshard.MemoryBudgetError, match=r"does not fit in 1\.00 KiB") as caught:
         deep_step(memory_budget="1KiB").plan(*DEEP)
     minimum = caught.value.minimum_bytes
     assert f"memory_budget={minimum}" in str(caught.value)

@@ -32,7 +32,7 @@ def test_budgets_as_people_write_them(budget, count):
     "budget", [-1, 0, "-2GiB", "lots", "", "1,5G", "12 GiB each", float("nan"), True, [1]]
 )
 def test_an_unreadable_budget(budget):
-    with pytest.raises(ValueError, match='memory_budget=.* such as "12GiB"'):
+    with pytest.raises(ValueError, match=r'memory_budget=.* such as "12GiB"'):
         jaxshard.autoshard(memory_budget=budget)
 
 

@@ -2,6 +2,8 @@
 
 from . import tpu  # first: it sets the environment that jax reads on import
 
+# isort: split
+
 import argparse
 import dataclasses
 import importlib
@@ -15,6 +17,7 @@ from typing import Any
 
 import jax
 
+from ..workloads.shortcut import largest_dimension
 from . import gpu
 from .score import COMPILER_OPTIONS, score
 
@@ -25,7 +28,7 @@ class Contest:
     """One workload at full size, on compile-only devices."""
 
     def __init__(self, name: str, platform: str, dump: Path | None):
-        module = importlib.import_module(name if "." in name else f"workloads.{name}")
+        module = importlib.import_module(name if "." in name else f"benchmarks.workloads.{name}")
         self.name, self.platform, self.dump = name, platform, dump
         suffix = ".json" if platform == "tpu" else ".gpu.json"
         self.store = Path(module.__file__).parent / "baselines" / (name.split(".")[-1] + suffix)
@@ -43,6 +46,10 @@ class Contest:
             if record:
                 self.store.parent.mkdir(exist_ok=True)
                 self.store.write_text(json.dumps(self.baselines, indent=1) + "\n")
+
+    def run_shortcut(self) -> None:
+        result = self._judge(largest_dimension(self.work, self.devices))
+        print(self.name, "shortcut", result, flush=True)
 
     def run_jaxshard(self, budget_gib: float | None) -> float:
         """The plan's step time over the best recipe's; infinite if the plan does not fit."""
@@ -123,6 +130,7 @@ def main() -> None:
         "--gpu", action="store_true", help="as many H100s as the slice has chips, 8 to a node"
     )
     parser.add_argument("--recipe", help='score this hand-written recipe instead, or "all"')
+    parser.add_argument("--shortcut", action="store_true", help="score the common shortcut instead")
     parser.add_argument("--record", action="store_true", help="store recipes' scores as baselines")
     parser.add_argument(
         "--budget-gib", type=float, help="a memory budget for the plan and the recipes"
@@ -136,6 +144,10 @@ def main() -> None:
     contests = [
         Contest(name, "gpu" if options.gpu else "tpu", options.dump) for name in options.workloads
     ]
+    if options.shortcut:
+        for contest in contests:
+            contest.run_shortcut()
+        return
     if options.recipe:
         for contest in contests:
             contest.run_recipes(options.recipe, options.record)

@@ -90,7 +90,7 @@ class CommunicationCosts:
         rows, columns = self._compiler.narrowest_scatter
         is_last = np.arange(len(shape)) == len(shape) - 1
         is_awkward = np.where(is_last, shards < columns, shards % rows > 0)
-        return ((shards < shape) & is_awkward).any(axis=1)
+        return np.asarray(((shards < shape) & is_awkward).any(axis=1))
 
     def fails_to_scatter(self, source: Place, target: Place) -> np.ndarray:
         return (self._tariff(source, target).scatter_per_byte > 0) & self._is_too_narrow(target)

@@ -14,7 +14,6 @@ from .communication import CommunicationCosts
 from .compute import ComputeCosts
 from .strategies import Strategies
 
-
 _THRIFT = 0.01
 """Each buffer costs this share of a pass over it, so that of two equal plans the leaner wins."""
 

@@ -1,5 +1,6 @@
 """Finds which dimension of each value descends from the batch."""
 
+import itertools
 from collections import Counter
 
 import numpy as np
@@ -58,5 +59,5 @@ def batch_dimensions(graph: Graph) -> list[int | None]:
     batch = families[starts[max(leading, key=merit)]] if leading else None
     return [
         dims.index(batch) if batch in (dims := families[start:stop]) else None
-        for start, stop in zip(starts, starts[1:])
+        for start, stop in itertools.pairwise(starts)
     ]

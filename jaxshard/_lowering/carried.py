@@ -46,7 +46,7 @@ def infer_carried(
     taken: set[int] = set()
     level = [_Subtree(out_tree, 0)]
     while level:
-        unmatched = []
+        unmatched: list[_Subtree] = []
         for subtree in sorted(level, key=lambda subtree: -len(subtree.span)):
             waiting = offers.get(subtree.signature(results), [])
             while waiting and not taken.isdisjoint(waiting[-1].span):

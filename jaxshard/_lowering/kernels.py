@@ -41,7 +41,7 @@ def sharding_rule(rule: str) -> Callable[[Callable[..., Any]], Callable[..., Any
             results, tree = jax.tree.flatten(jax.eval_shape(bound, *arrays))
             _check_ranks(rule, "results", signature.results, results)
             flat = _differentiable(lambda *arrays: jax.tree.leaves(bound(*arrays)), signature)
-            return tree.unflatten(flat(*arrays))
+            return jax.tree.unflatten(tree, flat(*arrays))
 
         return ruled
 

@@ -17,6 +17,7 @@ from .shardings import AnyMesh, pin_of
 
 def spread(prefix: Any, tree: PyTreeDef, option: str) -> list[Any]:
     """One entry of `in_shardings` or `out_shardings` for each leaf of `tree`."""
+    structure: Any
     entries, structure = jax.tree.flatten(prefix, is_leaf=lambda entry: entry is None)
     try:
         subtrees = structure.flatten_up_to(tree.unflatten(range(tree.num_leaves)))

@@ -48,7 +48,9 @@ KINDS = {
 }
 """Any other op is a `KERNEL`."""
 
-_COMMUTATIVE = {f"stablehlo.{name}" for name in "add multiply maximum minimum and or".split()}
+_COMMUTATIVE = {
+    f"stablehlo.{name}" for name in ("add", "multiply", "maximum", "minimum", "and", "or")
+}
 
 
 def rule_of(op: ir.Operation, operands: Tensors, results: Tensors) -> Rule | None:

@@ -84,6 +84,7 @@ def build_model(graph: Graph, compiler: Compiler) -> Model:
         *live_buffers(graph, grouping, fusion, compiler.overwrites_operands),
         *scratch_buffers(graph, grouping, fusion, compiler),
     ]
+    buffers = [b for b in buffers if b.place.tensor.bytes and b.start < b.stop]
     classes = tie(grouping, work)
     transfers = [(_tied(classes, t), repeats) for t, repeats in _transfers(graph, grouping, fusion)]
 

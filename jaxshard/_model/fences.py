@@ -43,7 +43,7 @@ def _fresh_gradients(graph: Graph) -> set[int]:
     tiles shrink, and it reads its operands many more times than the fusion saves.
     """
     reached: dict[int, frozenset[int]] = {}
-    reduced, gradients, nothing = set(), set(), frozenset[int]()
+    reduced, gradients, nothing = set[int](), set[int](), frozenset[int]()
     for op in reversed(graph.ops):
         if op.kind is Kind.RESULT and len(op.operands) == 2:
             reached[op.operands[0]] = reached.get(op.operands[0], nothing) | {op.operands[1]}

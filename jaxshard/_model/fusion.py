@@ -72,8 +72,8 @@ def fuse(graph: Graph, free: list[bool], compiler: Compiler) -> Fusion:
     reads = {(value, kernel) for kernel, values in inputs.items() for value in values}
     for value in handed_over - {value for value, _ in reads}:
         stored[value] = False
-    for op, time in _postponed(graph, compiler.postpones_matmuls):
-        times[op] = time
+    for matmul, time in _postponed(graph, compiler.postpones_matmuls):
+        times[matmul] = time
     return Fusion(stored, kernels, reads, times, fenced)
 
 
@@ -86,7 +86,9 @@ def _postponed(graph: Graph, distance: int) -> Iterator[tuple[int, int]]:
             awaited.update(op.operands)
     for number, index in enumerate(matmuls if distance else ()):
         if graph.ops[index].results[0] not in awaited:
-            ends = (region.stop - 1 for region in graph.regions if region.start <= index < region.stop)
+            ends = (
+                region.stop - 1 for region in graph.regions if region.start <= index < region.stop
+            )
             yield index, min([matmuls[min(number + distance, len(matmuls) - 1)], *ends])
 
 
@@ -117,7 +119,7 @@ def _fuse_producers(
             continue
         (value,) = op.results
         takers, region = users[value], regions[index]
-        if free[value] or all([absorbs(ops[u], value) and regions[u] == region for u in takers]):
+        if free[value] or all(absorbs(ops[u], value) and regions[u] == region for u in takers):
             hosts = {kernel for user in takers for kernel in kernels[user]}
             if hosts and (len(hosts) == 1 or free[value] or repeatable[value]):
                 stored[value], kernels[index] = False, tuple(hosts)

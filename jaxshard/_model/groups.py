@@ -127,7 +127,7 @@ class _Grouper:
         if op.kind in (Kind.BROADCAST, Kind.VIEW) and len(op.operands) == 1:
             (operand,) = op.operands
             is_free = self.free[operand] or not self.graph.tensors[operand].shape
-        holds_data = op.kind is Kind.ARGUMENT or any([self.holds_data[v] for v in op.operands])
+        holds_data = op.kind is Kind.ARGUMENT or any(self.holds_data[v] for v in op.operands)
         for value in op.results:
             self.free[value] = is_free
             self.holds_data[value] = holds_data and not is_free

@@ -144,7 +144,7 @@ class _Liveness:
                 buffers.append(Buffer(*self._lifetime(value), place, value))
         for link in grouping.links:
             buffers += self._copies(link)
-        return [b for b in buffers if b.place.tensor.bytes and b.start < b.stop]
+        return buffers
 
     def _outputs(self) -> tuple[list[Buffer], set[int]]:
         """The buffers that results and stores need, and the values that are made right in them."""

@@ -64,8 +64,8 @@ def _argument_memory(graph: Graph) -> dict[int, _Memory]:
             rank = len(graph.tensors[op.results[0]].shape)
             memories[op.results[0]] = _Memory(tuple(range(rank)))
         elif op.results and op.operands and op.operands[0] in memories:
-            if memory := _passed_on(graph, op, memories[op.operands[0]]):
-                memories[op.results[0]] = memory
+            memory = _passed_on(graph, op, memories[op.operands[0]])
+            memories |= {op.results[0]: memory} if memory else {}
     return memories
 
 

@@ -72,7 +72,11 @@ def _library_operands(graph: Graph, grouping: Grouping, fusion: Fusion) -> Itera
                 if place.tensor.element_bytes < width or is_odd or not is_matrices:
                     is_fresh = graph.ops[producers[value]].kind in (Kind.ELEMENTWISE, Kind.VIEW)
                     stop, scale = fusion.times[index] + 1, width / place.tensor.element_bytes
-                    start = producers[value] if is_fresh and index - producers[value] < _NEARBY else index
+                    start = (
+                        producers[value]
+                        if is_fresh and index - producers[value] < _NEARBY
+                        else index
+                    )
                     yield Buffer(start, stop, place, value, scale=scale)
 
 

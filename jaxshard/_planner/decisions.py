@@ -15,7 +15,7 @@ class Decisions:
         self.model, self.outcome, self.pricing = model, outcome, outcome.pricing
         self.choices: list[int] = outcome.solution.choices.tolist()
         self._layout = functools.cache(self._tied_layout)
-        self._route = functools.cache(lambda *ends: route(*ends, self.pricing.network))
+        self._route = functools.cache(functools.partial(route, network=self.pricing.network))
         self.named = functools.cache(self._named)
 
     def choice(self, group: int) -> int:

@@ -55,7 +55,7 @@ class MeshSearch:
     def _best_that_fits(self, budget: float, limits: Limits) -> Outcome | None:
         best: Outcome | None = None
         bound, prices = math.inf, None
-        for mesh in self._meshes(lambda: best):
+        for mesh in self._meshes(lambda: best):  # noqa: B023  It is meant to see the latest.
             if best is not None and limits.seconds_left() <= 0:
                 bound = min(bound, best.problem.costs.floor())
                 break
@@ -115,7 +115,7 @@ def _axis_order(model: Model, mesh: MeshLayout) -> tuple[str, ...]:
     stacks = sorted([name for name in axes if name in names] for axes in pinned)
     if all(stack == sorted(stack, key=names.index) for stack in stacks):
         return tuple(names)
-    sorter: TopologicalSorter[str] = TopologicalSorter({name: () for name in names})
+    sorter: TopologicalSorter[str] = TopologicalSorter(dict.fromkeys(names, ()))
     for stack in stacks:
         for major, minor in itertools.pairwise(stack):
             sorter.add(minor, major)

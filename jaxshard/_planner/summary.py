@@ -1,7 +1,7 @@
 """Describes a solution for people: its arrays, its collectives and its memory."""
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -137,7 +137,7 @@ def _collective(
 
 
 def _merged(collectives: Iterator[Collective]) -> tuple[Collective, ...]:
-    counts: Counter[Collective] = Counter()
+    counts: dict[Collective, float] = defaultdict(float)
     for collective in collectives:
         counts[replace(collective, count=0)] += collective.count
     merged = (replace(collective, count=count) for collective, count in counts.items())
@@ -147,7 +147,7 @@ def _merged(collectives: Iterator[Collective]) -> tuple[Collective, ...]:
 def _indivisible(decisions: Decisions, arrays: Sequence[PlannedArray]) -> list[str]:
     """Names the large arrays that are replicated, and whose longest dimension does not divide."""
     sizes = dict(zip(decisions.outcome.mesh.names, decisions.outcome.mesh.sizes))
-    notes = {}
+    notes: dict[str, str] = {}
     for array in arrays:
         used = {name for axes in array.axes for name in axes}
         copies = math.prod(size for name, size in sizes.items() if name not in used)

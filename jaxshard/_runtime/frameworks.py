@@ -40,7 +40,7 @@ class _Split:
 jax.tree_util.register_pytree_with_keys(
     _Split,
     lambda split: ([("", split.state)], (split.position, split.graph)),
-    lambda static, children: _Split(children[0], *static),
+    lambda static, children: _Split(next(iter(children)), *static),
 )
 
 
@@ -138,7 +138,7 @@ def unpacking(
         )
         result = function(*args, **kwargs)
 
-        changes, sources = [], []
+        changes, sources = [], list[int | None]()
         for path, value in nnx.to_flat_state(nnx.state(objects)):
             old, new = before.get(path, []), jax.tree.leaves(value)
             if donates or list(map(id, old)) != list(map(id, new)):
@@ -179,7 +179,7 @@ def as_given(packed: Any) -> Any:
 def place(args: tuple[Any, ...], shardings: tuple[Any, ...]) -> tuple[Any, ...]:
     """Moves `args` to `shardings`, which are `as_given`, with `None` for a static argument."""
     packed, objects = pack([None if s is None else arg for arg, s in zip(args, shardings)])
-    arrays, structure = jax.tree.flatten(packed)
+    arrays, structure = _leaves(packed)
     targets = jax.tree.leaves(shardings)
     if len(arrays) != len(targets):
         raise ValueError(f"These arguments hold {len(arrays)} arrays; the plan's, {len(targets)}.")

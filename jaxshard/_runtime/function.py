@@ -17,8 +17,8 @@ from .._plan.plan import Plan
 from . import frameworks
 from .calls import Call, Convention, abstract
 from .options import Options, parse_options
-from .specialize import specialize
 from .specialization import Specialization
+from .specialize import specialize
 from .verify import Verification, verify
 
 PlanSource = Plan | str | os.PathLike[str]
@@ -41,7 +41,7 @@ class ShardedFunction:
         self._warned: set[str] = set()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if jax.config.jax_disable_jit:
+        if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             return self._convention.function(*args, **kwargs)
         call = self._convention.parse(args, kwargs)
         if reason := _unplannable(call):

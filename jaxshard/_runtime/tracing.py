@@ -29,7 +29,7 @@ def trace(convention: Convention, call: Call, options: Options, mesh: AnyMesh | 
     arguments = _arguments(convention, call, argnums, traced)
     outcome = traced.out_tree.unflatten(jaxpr.out_avals)
     results = _results(outcome)
-    own_tree = jax.tree.structure(outcome.result if isinstance(outcome, Outcome) else outcome)
+    own_tree: Any = jax.tree.structure(outcome.result if isinstance(outcome, Outcome) else outcome)
 
     in_pins = spread(
         _as_tuple(options.jit.get("in_shardings")), call.tree.children()[0], "in_shardings"

@@ -2,7 +2,7 @@
 
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -19,8 +19,15 @@ class Limits:
     """The largest to branch on. Of a larger one, only the choices that its relaxation uses stay."""
     branches: int = 100
     """The most branch-and-bound nodes to spend on one ILP."""
+    explorations: int = 2
+    """The most plans to try at randomly varied prices of memory. The seed is fixed."""
     sweeps: int = 30
     """The most rounds of message passing for one ranking."""
+
+    def rough(self) -> "Limits":
+        """For a step whose answer only guides the next one."""
+        variables = min(self.variables, 3 * Limits.variables)
+        return replace(self, variables=variables, integer_variables=self.integer_variables // 10)
 
     def seconds_left(self) -> float:
         return self.deadline - time.monotonic()

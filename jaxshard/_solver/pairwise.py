@@ -22,7 +22,7 @@ def minimize(costs: Costs, limits: Limits, cutoff: float = math.inf) -> tuple[Ch
     # The ILP sees each node's best few choices, then twice as many, while that still helps.
     width, previous = _FIRST_WIDTH, math.inf
     while bound < cutoff - constant and not limits.is_closed(cost, bound, floor):
-        candidates, is_complete = ranking.shortlist(width, cost, best[:, None])
+        candidates, is_complete = ranking.shortlist(width, cost, list(best[:, None]))
         size = core.variables(candidates)
         has_stalled = limits.is_closed(previous, cost, floor) and size > limits.variables / 10
         if width > _FIRST_WIDTH and (size > limits.variables or has_stalled):
@@ -52,11 +52,7 @@ def _improve(
         blended = IntegerProgram(costs, whole.support(relaxed, best), ceiling=costs.total(best))
         if answer := blended.solve(limits):
             best = min(best, blended.rounded(answer), key=costs.total)
-    is_small = whole.size <= limits.integer_variables
-    if is_small and not limits.is_closed(costs.total(best), bound, floor):
-        if answer := whole.solve(limits):
-            best, bound = (
-                min(best, whole.rounded(answer), key=costs.total),
-                max(bound, answer.bound),
-            )
+    is_open = not limits.is_closed(costs.total(best), bound, floor)
+    if is_open and whole.size <= limits.integer_variables and (answer := whole.solve(limits)):
+        best, bound = min(best, whole.rounded(answer), key=costs.total), max(bound, answer.bound)
     return best, bound

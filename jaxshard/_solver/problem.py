@@ -95,9 +95,23 @@ class Problem:
         starts, stops, usages = self.lifetimes.T
         return np.bincount(usages[(starts <= time) & (time < stops)], minlength=len(self.usages))
 
+    def least_profile(self) -> np.ndarray:
+        """A bound: the memory in use if every buffer could be at its smallest."""
+        return self.profile(np.array([usage.table.min() for usage in self.usages]))
+
     def least_peak(self) -> float:
-        """A bound: the peak if every buffer could be at its smallest."""
-        return float(self.profile(np.array([usage.table.min() for usage in self.usages])).max())
+        return float(self.least_profile().max())
+
+    def costs_within(self, budget: float) -> Costs:
+        """Forbids each choice that overflows on its own. The LP would take fractions of them."""
+        least, bans = self.least_profile(), []
+        _, examples = np.unique(self.lifetimes[:, 2], return_index=True)
+        for start, stop, usage in self.lifetimes[examples].tolist():
+            nodes, sizes = self.usages[usage]
+            is_too_large = sizes - sizes.min() > budget - least[start:stop].max()
+            if is_too_large.any():
+                bans.append(Term(nodes, np.where(is_too_large, np.inf, 0)))
+        return self.costs.plus(bans) if least.max() <= budget else self.costs
 
 
 def live_bytes(lifetimes: np.ndarray, sizes: np.ndarray) -> np.ndarray:

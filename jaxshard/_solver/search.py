@@ -7,6 +7,7 @@ end the ILP picks from the pool, widened by the choices that came close.
 """
 
 import math
+from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
@@ -20,6 +21,7 @@ from .problem import Candidates, Choices, Costs, Problem, Term
 
 _MOST_ROUNDS = 25
 _MOST_NEW_ROWS = 8
+_DONORS = 3
 _SCARCITY = 1e3
 """While nothing fits, all of memory is priced at this many times the cost."""
 
@@ -65,6 +67,7 @@ def solve(
 class _Search:
     def __init__(self, problem: Problem, budget: float, limits: Limits, cutoff: float) -> None:
         self.problem, self.budget, self.limits, self.cutoff = problem, budget, limits, cutoff
+        self.costs = problem.costs_within(budget) if budget < math.inf else problem.costs
         self.floor = self.bound = problem.costs.floor()
         self.pool: list[set[int]] = [set() for _ in problem.costs.nodes]
         self.rows: dict[int, np.ndarray] = {}
@@ -103,14 +106,19 @@ class _Search:
     def generate(self, prices: dict[int, float]) -> dict[int, float]:
         """Fills the pool, and returns the prices that gave the best bound."""
         self.rows |= {time: self.problem.live_counts(time) for time in prices}
-        best_prices = prices
+        best_prices, has_lean_start = prices, False
         for _ in range(_MOST_ROUNDS):
             priced, refund = self._priced(prices)
-            choices, bound = minimize(priced, self.limits, self.cutoff + refund)
+            choices, bound = minimize(
+                priced, self.limits.rough() if prices else self.limits, self.cutoff + refund
+            )
             if bound - refund > self.bound:
                 self.bound, best_prices = bound - refund, prices
             if not self.consider(choices) or self.is_over():
                 break
+            if self.cost == math.inf and not has_lean_start:
+                has_lean_start = True
+                self._consider_lean()
             mixed_cost, next_prices = self._mix()
             if next_prices is None:
                 break
@@ -119,19 +127,33 @@ class _Search:
             prices = next_prices
         return best_prices
 
+    def _consider_lean(self) -> None:
+        """Makes every buffer dear. Pricing only the known rows would just move the peak about."""
+        assert self.best is not None
+        (_, _, cost), peak, _ = self.best
+        counts = np.bincount(self.problem.lifetimes[:, 2], minlength=len(self.problem.usages))
+        dear = self._charged(counts * (_SCARCITY * (cost if 0 < cost < math.inf else 1) / peak))
+        self.consider(minimize(dear, self.limits.rough())[0])
+
     def _priced(self, prices: Mapping[int, float]) -> tuple[Costs, float]:
         """The costs with memory paid for, and the worth of the budget, which is free."""
         if not prices:
-            return self.problem.costs, 0.0
-        weights = np.sum([price * self.rows[time] for time, price in prices.items()], axis=0)
+            return self.costs, 0.0
+        return self._charged(self._weights(prices)), sum(prices.values()) * self.budget
+
+    def _weights(self, prices: Mapping[int, float]) -> np.ndarray:
+        """The price of a byte of each usage."""
+        return np.sum([price * self.rows[time] for time, price in prices.items()], axis=0)
+
+    def _charged(self, weights: np.ndarray) -> Costs:
         charges = (Term(u.nodes, u.table * w) for u, w in zip(self.problem.usages, weights) if w)
-        return self.problem.costs.plus(charges), sum(prices.values()) * self.budget
+        return self.costs.plus(charges)
 
     def _mix(self) -> tuple[float, dict[int, float] | None]:
         """The cost and the prices of the best fractional mix of the pool."""
         if not self.rows:
             return math.inf, None
-        program = IntegerProgram(self.problem.costs, self._candidates(), self.problem.usages)
+        program = IntegerProgram(self.costs, self._candidates(), self.problem.usages)
         if answer := self._with_lazy_rows(program, program.relax):
             cost, prices = answer.cost, answer.prices
         elif answer := self._with_lazy_rows(program, program.relax, elastic=True):
@@ -167,6 +189,7 @@ class _Search:
         if self.is_over() or not self.rows:
             return
         self._pick(self._candidates())
+        self._explore(prices)
         if self.is_over():
             return
         priced, refund = self._priced(prices)
@@ -183,9 +206,33 @@ class _Search:
                 return
             width *= 2
 
+    def _explore(self, prices: Mapping[int, float]) -> None:
+        """Buffers are lumpy, so the best plan may be optimal at no price. Prices that differ from
+        buffer to buffer give other plans, and the ILP splices the good parts into the best."""
+        if not prices:
+            return
+        weights, random = self._weights(prices), np.random.default_rng(0)
+        spare = max(self.budget - self.problem.least_peak(), 0)
+        donors: deque[Choices] = deque(maxlen=_DONORS)
+        for _ in range(self.limits.explorations):
+            if self.is_over():
+                return
+            assert self.best is not None
+            noise = random.lognormal(random.normal(0, 1), random.uniform(0, 1.5), len(weights))
+            # No buffer may grow by much, or a few large ones would take all that is spare.
+            allowance = self.problem.sizes(self.best[2]) + spare * random.uniform(0, 0.5) ** 2
+            bans = (
+                Term(u.nodes, np.where(u.table > most, np.inf, 0))
+                for u, most in zip(self.problem.usages, allowance)
+            )
+            donors.append(
+                minimize(self._charged(weights * noise).plus(bans), self.limits.rough())[0]
+            )
+            self._pick([np.unique(options) for options in zip(self.best[2], *donors)])
+
     def _pick(self, candidates: Candidates) -> float:
         """Considers the best answer among `candidates`, and returns a bound on their cost."""
-        costs, usages = self.problem.costs, self.problem.usages
+        costs, usages = self.costs, self.problem.usages
         program = IntegerProgram(costs, candidates, usages, self.cost)
         relaxed = self._with_lazy_rows(program, program.relax)  # Rows are cheaper to find this way.
         if relaxed is None and self.cost < math.inf:

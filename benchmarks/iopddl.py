@@ -1,0 +1,82 @@
+"""Runs the solver on instances of the IOPDDL contest: `python -m benchmarks.iopddl FOLDER B G V`."""
+
+import argparse
+import gzip
+import json
+import time
+from pathlib import Path
+
+import numpy as np
+
+from jaxshard._solver.limits import Limits
+from jaxshard._solver.problem import Costs, Problem, Term
+from jaxshard._solver.search import solve
+
+CONTEST_BEST = {"B": 532_843, "G": 217_039, "V": 1_632_051, "A": 6_548_641_531, "M": 49_928_460_991}
+FORBIDDEN = 1e18
+
+
+def to_problem(instance: dict) -> Problem:
+    def table(costs: list[int]) -> np.ndarray:
+        values = np.array(costs, dtype=float)
+        return np.where(values >= FORBIDDEN, np.inf, values)
+
+    nodes, edges = instance["nodes"], instance["edges"]
+    unary = [table(costs) for costs in nodes["costs"]]
+    pairs = (
+        Term.between(first, second, table(costs).reshape(len(unary[first]), -1))
+        for (first, second), costs in zip(edges["nodes"], edges["costs"])
+    )
+    usages = [
+        Term((node,), np.array(sizes, dtype=float)) for node, sizes in enumerate(nodes["usages"])
+    ]
+    lifetimes = np.column_stack([np.reshape(nodes["intervals"], (-1, 2)), range(len(usages))])
+    lifetimes = lifetimes[lifetimes[:, 0] < lifetimes[:, 1]]
+    return Problem(Costs(unary, {}).plus(pairs), usages, lifetimes)
+
+
+def judge(instance: dict, choices: list[int]) -> tuple[int, bool]:
+    """The cost, and whether the answer is valid, in exact integers and without the solver's code."""
+    nodes, edges = instance["nodes"], instance["edges"]
+    costs = [options[choice] for options, choice in zip(nodes["costs"], choices)]
+    for (first, second), options in zip(edges["nodes"], edges["costs"]):
+        costs.append(options[choices[first] * len(nodes["costs"][second]) + choices[second]])
+    usage = np.zeros(max(stop for _, stop in nodes["intervals"]) + 1, dtype=np.int64)
+    for (start, stop), options, choice in zip(nodes["intervals"], nodes["usages"], choices):
+        usage[start:stop] += options[choice]
+    return sum(costs), max(costs) < FORBIDDEN and usage.max() <= instance["usage_limit"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="holds NAME.json.gz, from google/iopddl")
+    parser.add_argument("names", nargs="+", choices=CONTEST_BEST)
+    parser.add_argument("--seconds", type=float, default=120)
+    options = parser.parse_args()
+    for name in options.names:
+        with gzip.open(options.folder / f"{name}.json.gz") as file:
+            instance = json.load(file)["problem"]
+        start = time.monotonic()
+        # The planner's own limits are for answers within seconds. These use the time allowed.
+        limits = Limits(
+            deadline=start + options.seconds,
+            tolerance=0.002,
+            variables=2_000_000,
+            integer_variables=50_000,
+            branches=10_000,
+            explorations=10_000,
+            sweeps=100,
+        )
+        solution = solve(to_problem(instance), instance["usage_limit"], limits)
+        seconds = time.monotonic() - start
+        cost, is_valid = judge(instance, solution.choices.tolist())
+        print(
+            f"{name}: {'valid' if is_valid else 'INVALID'}, cost {cost:,}, "
+            f"{cost / CONTEST_BEST[name]:.4f} x the contest's best, "
+            f"bound {solution.bound:,.0f}, {seconds:.0f} s",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()
