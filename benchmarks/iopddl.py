@@ -1,4 +1,4 @@
-"""Runs the solver on instances of the IOPDDL contest: `python -m benchmarks.iopddl FOLDER B G V`."""
+"""Runs the solver on IOPDDL contest instances: `python -m benchmarks.iopddl FOLDER B G V`."""
 
 import argparse
 import gzip
@@ -36,7 +36,7 @@ def to_problem(instance: dict) -> Problem:
 
 
 def judge(instance: dict, choices: list[int]) -> tuple[int, bool]:
-    """The cost, and whether the answer is valid, in exact integers and without the solver's code."""
+    """The cost, and whether the answer is valid, in integers and without the solver's code."""
     nodes, edges = instance["nodes"], instance["edges"]
     costs = [options[choice] for options, choice in zip(nodes["costs"], choices)]
     for (first, second), options in zip(edges["nodes"], edges["costs"]):

@@ -22,7 +22,8 @@ def listing(function, *args, monkeypatch, capsys):
 def test_debug_prints_strategies_alternatives_and_edge_costs(monkeypatch, capsys):
     _, text = listing(mlp_step, *mlp_args(batch=256), monkeypatch=monkeypatch, capsys=capsys)
     dot = re.search(
-        r"op \d+  %\d+: f32\[256,32\] batch=0 = dot_general\(x, params.0\)  support.py:\d+\n((    .*\n)+)",
+        r"op \d+  %\d+: f32\[256,32\] batch=0 = dot_general\(x, params.0\)"
+        r"  support.py:\d+\n((    .*\n)+)",
         text,
     )[1]
     assert "strategy     [x, -], [-, -] -> [x, -]" in dot

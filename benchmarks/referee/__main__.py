@@ -75,12 +75,14 @@ class Contest:
         if "step_ms" in result:
             plan = planned.plan(*self.args)
             print(
-                f"{self.name}: predicted over compiled: time {plan.step_seconds * 1e3 / result['step_ms']:.2f}, "
+                f"{self.name}: predicted over compiled: "
+                f"time {plan.step_seconds * 1e3 / result['step_ms']:.2f}, "
                 f"memory {plan.peak_bytes / 2**30 / result['peak_gib']:.2f}"
             )
         print(
             f"{self.name}: {ratio:.3f} x the step time of {best}; "
-            f"planned and lowered in {self.lower_seconds:.1f} s, compiled in {self.compile_seconds:.1f} s",
+            f"planned and lowered in {self.lower_seconds:.1f} s, "
+            f"compiled in {self.compile_seconds:.1f} s",
             flush=True,
         )
         return ratio
@@ -155,7 +157,8 @@ def main() -> None:
     ratios = [contest.run_jaxshard(options.budget_gib) for contest in contests]
     share = sum(c.lower_seconds for c in contests) / sum(c.compile_seconds for c in contests)
     print(
-        f"worst {max(ratios):.3f}, mean {statistics.geometric_mean(ratios):.3f}, planning share {share:.3f}"
+        f"worst {max(ratios):.3f}, mean {statistics.geometric_mean(ratios):.3f}, "
+        f"planning share {share:.3f}"
     )
     sys.exit(max(ratios) > options.at_most)
 

@@ -66,7 +66,10 @@ def _iota(text: str) -> np.ndarray:
 
 
 def _mesh_group(mesh: str, device_ids: str | None, axes: str) -> list[int]:
-    """The group of partition 0 over named axes; "'x':(2)4" is the part of size 4 after a part of size 2."""
+    """The group of partition 0 over named axes.
+
+    "'x':(2)4" is the part of size 4 after a part of size 2.
+    """
     sizes = {name: int(size) for name, size in re.findall(r"'(\w+)'=(\d+)", mesh)}
     count = math.prod(sizes.values())
     ids = (_iota(device_ids) if device_ids else np.arange(count)).reshape(list(sizes.values()))

@@ -64,7 +64,7 @@ class Torus:
 
 
 class Nodes:
-    """H100s: a switch inside each node, and a slower network between nodes. The two work at once."""
+    """H100s: a switch in each node, and a slower network between nodes. The two work at once."""
 
     def __init__(self, nodes: Sequence[int]):
         """`nodes[i]` is the node of partition i."""

@@ -19,14 +19,17 @@ _THRIFT = 0.01
 
 
 class Pricing:
-    def __init__(self, demands: Demands, axes: tuple[str, ...], network: Network) -> None:
-        self.demands, self.network = demands, network
+    def __init__(
+        self, demands: Demands, axes: tuple[str, ...], network: Network, is_squeezed: bool
+    ) -> None:
+        self.demands, self.network, self.is_squeezed = demands, network, is_squeezed
         self.strategies = Strategies(demands.spaces, axes, network.sizes)
         self.compute = ComputeCosts(self.strategies, network.hardware)
         self.communication = CommunicationCosts(self.strategies, self.compute, network)
         compiler = COMPILERS[network.hardware.platform]
         temporaries = max(demands.temporary_bytes / math.prod(network.sizes), 1)
-        self._slack = max(1.0, compiler.slack - compiler.on_chip_bytes / temporaries)
+        slack = (is_squeezed and compiler.squeezed_slack) or compiler.slack
+        self._slack = max(1.0, slack - compiler.on_chip_bytes / temporaries)
 
     def problem(self) -> Problem:
         demands = self.demands

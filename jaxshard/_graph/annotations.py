@@ -39,3 +39,5 @@ class Annotations:
     constraints: tuple[Constraint, ...]
     local_ops: tuple[LocalOp, ...]
     memory_orders: tuple[MemoryOrder, ...]
+    is_squeezed: bool
+    """Whether the plan fits only if the compiler is told the budget."""

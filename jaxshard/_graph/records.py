@@ -24,6 +24,13 @@ class Tensor(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     element_bytes: float
+    uneven: tuple[int, ...] | None = None
+    """If set, the shape of the array that this is a few rows more or less than."""
+
+    @property
+    def extents(self) -> tuple[int, ...]:
+        """A dimension may be split into any number of shards that divides its extent."""
+        return self.uneven or self.shape
 
     @property
     def bytes(self) -> float:
@@ -46,6 +53,8 @@ class Factor(NamedTuple):
     role: Role
     halo: int = 0
     """The rows of the first operand that a shard needs from its neighbours."""
+    is_uneven: bool = False
+    """Whether it may be split by any divisor of `size`, whatever the sizes of its dimensions."""
 
 
 class Rule(NamedTuple):

@@ -31,7 +31,7 @@ class _Subtree(NamedTuple):
 def infer_carried(
     in_tree: PyTreeDef, arguments: Sequence[Leaf], out_tree: PyTreeDef, results: Sequence[Leaf]
 ) -> dict[int, int]:
-    """Matches subtrees by structure, shape and dtype: large before small, donated first, in order."""
+    """Matches subtrees by structure, shape and dtype: large first, donated first, in order."""
     offers: dict[Hashable, list[_Subtree]] = defaultdict(list)
     level = [argument for side in _Subtree(in_tree, 0).children() for argument in side.children()]
     while level := [subtree for subtree in level if subtree.span]:

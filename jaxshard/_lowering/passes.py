@@ -8,6 +8,7 @@ from jaxlib.mlir import ir
 from .._errors import PlanError
 from .._graph.annotations import Annotations
 from .._graph.records import Graph, Spec
+from .._graph.stencils import with_stencils
 from .annotate import annotate
 from .normalize import normalize, run_passes
 from .program import Leaf, Program
@@ -32,7 +33,7 @@ def read_graph(lowered: jax.stages.Lowered, program: Program) -> Graph:
     with module.context:
         main = normalize(module)
         run_passes(module, "func.func(sdy-populate-op-sharding-rules)")
-        return read(main, program)[0]
+        return with_stencils(read(main, program)[0])
 
 
 def write_annotations(

@@ -43,7 +43,7 @@ class Program:
     """The mesh that the program's own shardings name."""
     is_explicit: bool
     """Whether its types carry shardings, so that its arguments and results cannot take others."""
-    jit_options: Mapping[str, Any]
+    compiler_options: dict[str, Any]
 
     def lower(
         self, mesh: AnyMesh, platform: str, in_specs: Sequence[Spec], out_specs: Sequence[Spec]
@@ -86,7 +86,7 @@ class Program:
             out_shardings=self.out_tree.unflatten(shardings(mesh, self.results, out_specs)),
             keep_unused=True,
             **self._donation(),
-            **self.jit_options,
+            compiler_options=self.compiler_options,
         )
         with mesh_context(mesh):
             return jitted.trace(*args, **kwargs).lower(lowering_platforms=platforms)

@@ -27,6 +27,8 @@ class Compiler:
     slack: float = 1.0
     """The memory that the compiler takes for temporaries, over the most that are live at once in
     program order: fragmentation, prefetches, and copies between layouts."""
+    squeezed_slack: float | None = None
+    """The same once it has been given a limit, which costs some time. `None` if it takes none."""
     on_chip_bytes: float = 0.0
     """So much of the temporaries stays out of main memory."""
     relayout_passes: float = 0.0
@@ -55,6 +57,7 @@ COMPILERS = {
         slack=1.37,
         memory_efficiency=0.75,
         fuses_into_matmul=True,
+        squeezed_slack=1.1,
         on_chip_bytes=96 * 2**20,
         relayout_passes=2.0,
         narrowest_scatter=(8, 256),
@@ -73,3 +76,14 @@ COMPILERS = {
         overlaps=frozenset(CollectiveKind),
     ),
 }
+
+
+def tpu_memory_options(budget: int, fixed_bytes: int) -> dict[str, int]:
+    """Has the TPU compiler schedule and recompute for `budget`. It aims at the bytes that are live
+    at once, and takes up to twice as many for the temporaries among them."""
+    percent = min(100, round(100 * (fixed_bytes + (budget - fixed_bytes) / 2) / budget))
+    return {
+        "xla_tpu_max_hbm_size_mib": -(-budget // 2**20),
+        "xla_jf_rematerialization_percent_shared_memory_limit": percent,
+        "xla_tpu_scheduler_percent_shared_memory_limit": percent,
+    }

@@ -77,6 +77,7 @@ class Grouping:
     """The values that XLA makes afresh, in the right layout, for each user."""
 
 
+_MOST_SHARDS = 2**14
 _FOLLOWERS = {Kind.ELEMENTWISE, Kind.VIEW, Kind.BROADCAST, Kind.REDUCE, Kind.ALIAS, Kind.RESULT}
 
 
@@ -197,8 +198,8 @@ class _Grouper:
     def _own_place(self, value: int) -> Place:
         """A new group that chooses any layout for `value`."""
         tensor = self.graph.tensors[value]
-        dims = tuple(dim for dim, size in enumerate(tensor.shape) if size > 1)
-        space = Space(tuple(tensor.shape[dim] for dim in dims))
+        dims = tuple(dim for dim, size in enumerate(tensor.extents) if size > 1)
+        space = Space(tuple(tensor.extents[dim] for dim in dims))
         return Place(self._new_group(space), dims, tensor)
 
     def _links(self) -> list[Link]:
@@ -263,7 +264,7 @@ def _analyse(rule: Rule, operands: list[Tensor], results: list[Tensor]) -> _Shap
     def is_unrestricted(dims: Dims, tensor: Tensor) -> bool:
         return all(
             size <= 1 or (len(dim) == 1 and extents[dim[0]] == size)
-            for dim, size in zip(dims, tensor.shape)
+            for dim, size in zip(dims, tensor.extents)
         )
 
     is_plain = not space.nests and not any(rule.factors[factor].halo for factor in factors)
@@ -283,11 +284,11 @@ def _extents(rule: Rule, tensors: list[tuple[Dims, Tensor]]) -> list[int]:
     extents = [1 if f.role is Role.WHOLE else max(f.size, 1) for f in rule.factors]
     for dims, tensor in tensors:
         for dim, size in zip(dims, tensor.shape):
-            if len(dim) == 1:
+            if len(dim) == 1 and not rule.factors[dim[0]].is_uneven:
                 extents[dim[0]] = math.gcd(extents[dim[0]], size)
     for index, factor in enumerate(rule.factors):
         if factor.halo:  # A halo must come from the next shard alone.
-            most = max(1, min(extents[index], factor.size // factor.halo))
+            most = max(1, min(extents[index], factor.size // factor.halo, _MOST_SHARDS))
             extents[index] = max(n for n in range(1, most + 1) if extents[index] % n == 0)
     for dims, _ in tensors:
         for dim in dims:

@@ -39,7 +39,7 @@ class Buffer(NamedTuple):
     place: Place
     value: int
     condition: Condition | None = None
-    """If set, the buffer exists only if this holds, of `place` or of a link that it is an end of."""
+    """If set, it exists only if this holds, of `place` or of a link that it is an end of."""
     scale: float = 1
     """Its size over that of `place`."""
 

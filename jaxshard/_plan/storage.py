@@ -73,6 +73,7 @@ class _StoredAnnotations:
     """Op, operand and chain, over and over."""
     local_ops: tuple[LocalOp, ...]
     memory_orders: tuple[MemoryOrder, ...]
+    is_squeezed: bool
 
     @classmethod
     def pack(cls, annotations: Annotations) -> "_StoredAnnotations":
@@ -82,7 +83,7 @@ class _StoredAnnotations:
             for op, operand, chain in annotations.constraints
             for number in (op, operand, chains.setdefault(chain, len(chains)))
         )
-        extras = annotations.local_ops, annotations.memory_orders
+        extras = annotations.local_ops, annotations.memory_orders, annotations.is_squeezed
         return cls(annotations.fingerprint, tuple(chains), numbers, *extras)
 
     def unpack(self) -> Annotations:
@@ -90,7 +91,8 @@ class _StoredAnnotations:
         if len(ops) != len(chains) or not set(chains) <= set(range(len(self.chains))):
             raise ValueError("its constraints do not match its chains")
         constraints = map(Constraint, ops, operands, (self.chains[chain] for chain in chains))
-        return Annotations(self.fingerprint, tuple(constraints), self.local_ops, self.memory_orders)
+        extras = self.local_ops, self.memory_orders, self.is_squeezed
+        return Annotations(self.fingerprint, tuple(constraints), *extras)
 
 
 def _stored_fields(record: Any) -> list[str]:

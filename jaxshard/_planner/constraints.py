@@ -51,7 +51,13 @@ def annotations_of(decisions: Decisions) -> Annotations:
     # A scalar has one layout.
     constraints = [Constraint(*use, chain) for use, chain in sorted(chains.items()) if chain[0]]
     orders = tuple(_memory_orders(decisions))
-    return Annotations(graph.fingerprint, tuple(constraints), tuple(local_ops), orders)
+    return Annotations(
+        graph.fingerprint,
+        tuple(constraints),
+        tuple(local_ops),
+        orders,
+        decisions.pricing.is_squeezed,
+    )
 
 
 def _memory_orders(decisions: Decisions) -> Iterator[MemoryOrder]:

@@ -40,7 +40,8 @@ def _lines(decisions: Decisions) -> Iterator[str]:
             paths.get(value, f"%{value}") for value in op.operands or op.results[:1]
         )
         shown = operands if op.operands or op.results[0] in paths else ""
-        yield f"op {index}  {results + ' = ' if results else ''}{op.name}({shown})  {op.source}".rstrip()
+        call = f"{results} = {op.name}({shown})".removeprefix(" = ")
+        yield f"op {index}  {call}  {op.source}".rstrip()
         chosen = decisions.choice(member.group)
         founder = founders.setdefault(member.group, index)
         follows = f"  (with op {founder})" if founder != index else ""

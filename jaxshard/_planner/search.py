@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from graphlib import CycleError, TopologicalSorter
 
 from .._costs.pricing import Pricing
+from .._machine.compilers import COMPILERS
 from .._machine.meshes import MeshLayout, Topology
 from .._model.build import Model
 from .._solver.limits import Limits
@@ -39,12 +40,16 @@ class MeshSearch:
     topology: Topology
     fixed_mesh: MeshLayout | None
     report: Callable[[str], None]
+    is_squeezed: bool = False
+    """Whether the compiler is told the budget, and so takes less slack."""
 
     def fastest(self, budget: float, limits: Limits) -> Outcome:
         """The fastest plan that fits; or if none does, the leanest."""
         best = self._best_that_fits(budget, limits)
         if best is not None:
             return best
+        if not self.is_squeezed and COMPILERS[self.topology.hardware.platform].squeezed_slack:
+            return replace(self, is_squeezed=True).fastest(budget, limits)
         lean = self._leanest(replace(limits, deadline=math.inf))
         if lean.solution.peak > budget:
             return lean
@@ -100,7 +105,9 @@ class MeshSearch:
     def _price(self, mesh: MeshLayout, activity: str) -> tuple[Pricing, Problem]:
         self.report(f"{activity} the mesh {mesh}")
         axes = _axis_order(self.model, mesh)
-        pricing = Pricing(self.model.demands, axes, self.topology.network(mesh, axes))
+        pricing = Pricing(
+            self.model.demands, axes, self.topology.network(mesh, axes), self.is_squeezed
+        )
         return pricing, pricing.problem()
 
 

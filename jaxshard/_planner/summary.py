@@ -17,6 +17,7 @@ from .._units import format_bytes
 from .constraints import annotations_of
 from .decisions import Decisions
 
+_SQUEEZED = "the budget is tight, so the compiler is told of it, and may recompute to meet it"
 _LISTED_BUFFERS = 8
 _LARGE_BYTES = 2**20
 
@@ -37,7 +38,11 @@ def stage_of(decisions: Decisions, program: Program) -> Stage:
         compute_seconds=float(sum(table[decisions.choices[group]] for group, table in compute)),
         peak_bytes=math.ceil(decisions.outcome.solution.peak),
         largest_buffers=buffers,
-        notes=(*graph.notes, *_indivisible(decisions, arguments + buffers)),
+        notes=(
+            *graph.notes,
+            *[_SQUEEZED] * decisions.pricing.is_squeezed,
+            *_indivisible(decisions, arguments + buffers),
+        ),
         _mesh=decisions.outcome.mesh,
         _annotations=annotations_of(decisions),
     )

@@ -29,7 +29,7 @@ class _Static:
 
 @dataclass(frozen=True)
 class _Split:
-    """One of a call's NNX objects. They are split together, so that what they share stays shared."""
+    """One of a call's NNX objects. They are split together, so what they share stays shared."""
 
     state: Any
     position: int

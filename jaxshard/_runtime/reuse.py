@@ -36,7 +36,7 @@ def check_applies(plan: Plan, program: Program, target: Target, budget: int | No
         raise PlanError(
             f"The plan, made for {plan.function}, does not apply to this call of {program.name}:\n"
             + "".join(f"  - {difference}\n" for difference in shown)
-            + "Leave plan= out to plan afresh, or pass the plan as like= to keep what still matches."
+            + "Leave plan= out to plan afresh, or pass it as like= to keep what still matches."
         )
 
 

@@ -10,6 +10,7 @@ import jax
 from .._errors import warn
 from .._lowering.passes import compile_annotated, write_annotations
 from .._lowering.program import Program, shardings
+from .._machine.compilers import tpu_memory_options
 from .._plan.plan import Binding, Plan
 from .._units import format_bytes
 from . import frameworks
@@ -40,9 +41,13 @@ class Specialization:
 
     @functools.cached_property
     def lowered(self) -> jax.stages.Lowered:
-        program = self.program
+        program, (stage,) = self.program, self.plan.stages
+        if stage._annotations.is_squeezed and self.target.platform == "tpu":
+            fixed = sum(array.bytes_per_device for array in stage.arguments)
+            options = tpu_memory_options(self.plan.memory_budget, fixed)
+            program = replace(program, compiler_options=options | program.compiler_options)
         lowered = program.lower(self.mesh, self.target.platform, self._in_specs, self._out_specs)
-        write_annotations(lowered, program, self.plan.stages[0]._annotations, self.mesh)
+        write_annotations(lowered, program, stage._annotations, self.mesh)
         return lowered
 
     @functools.cached_property

@@ -54,7 +54,7 @@ class Target:
 
 
 def find_target(options: Options, mesh: AnyMesh | None, rehearse: bool = False) -> Target:
-    """With `rehearse`, the devices that are present stand in for an absent machine of their number."""
+    """With `rehearse`, the devices here stand in for an absent machine of their number."""
     hardware, devices = options.hardware, _named_devices(options, mesh)
     earlier = options.plan or options.like
     count = mesh.size if mesh else len(devices) if devices else None

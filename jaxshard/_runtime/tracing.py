@@ -70,9 +70,7 @@ def trace(convention: Convention, call: Call, options: Options, mesh: AnyMesh | 
         carried=carried,
         mesh=mesh,
         is_explicit=explicit_mesh is not None,
-        jit_options={
-            name: options.jit[name] for name in ("compiler_options",) if name in options.jit
-        },
+        compiler_options=dict(options.jit.get("compiler_options", {})),
     )
     return reconciled(program)
 
