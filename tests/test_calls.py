@@ -329,3 +329,10 @@ def test_a_plan_for_an_absent_machine_runs_only_on_as_many_devices():
     with pytest.warns(jaxshard.ShardingWarning, match="in its place"):
         result = jaxshard.autoshard(mlp_step, hardware="tpu-v5e:2x4")(*mlp_args())
     assert_close(result, mlp_step(*mlp_args()))
+
+
+def test_a_jitted_function_donates_an_argument_that_was_empty_at_first():
+    step = autoshard(jax.jit(lambda cache, x: x if cache is None else cache + x, donate_argnums=0))
+    cache = step(None, normal(8))
+    assert_close(step(cache, normal(8)), 2 * normal(8))
+    assert cache.is_deleted()

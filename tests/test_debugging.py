@@ -22,7 +22,7 @@ def listing(function, *args, monkeypatch, capsys):
 def test_debug_prints_strategies_alternatives_and_edge_costs(monkeypatch, capsys):
     _, text = listing(mlp_step, *mlp_args(batch=256), monkeypatch=monkeypatch, capsys=capsys)
     dot = re.search(
-        r"op \d+  %\d+: f32\[256,32\] batch=0 = dot_general\(x, params.0\)"
+        r"op \d+  %\d+: float32\[256,32\] batch=0 = dot_general\(x, params.0\)"
         r"  support.py:\d+\n((    .*\n)+)",
         text,
     )[1]
@@ -39,7 +39,7 @@ def test_the_batch_dimension_is_followed_through_the_program(monkeypatch, capsys
     _, text = listing(
         function, shaped(16, 24), shaped(40, 16), monkeypatch=monkeypatch, capsys=capsys
     )
-    typed = re.findall(r"f32\[([\d,]+)\]( batch=\d)? = (?!broadcast)", text)
+    typed = re.findall(r"float32\[([\d,]+)\]( batch=\d)? = (?!broadcast)", text)
     assert {"40,16", "24,40", "3,24,40", "24", "16,24"} <= {shape for shape, _ in typed}
     for shape, batch in typed:
         dims = shape.split(",")

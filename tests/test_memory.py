@@ -140,3 +140,32 @@ def test_a_large_array_that_does_not_divide_is_named_with_a_size_that_would():
     (note,) = plan.stages[0].notes
     assert "table, float32[50257,127], is held in 8 copies: 24.35 MiB" in note
     assert "50264 would" in note
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x @ x,
+        lambda x: x.T,
+        lambda x: lax.fori_loop(0, 5, lambda i, c: c @ c, x),
+        lambda x: lax.fori_loop(0, 5, lambda i, c: jnp.sin(c) + x, x),
+    ],
+)
+def test_a_buffer_that_is_still_being_read_is_not_overwritten(function):
+    assert peak_mib(function, ONE_MIB, donate_argnums=0) == 2
+
+
+def test_branches_compute_straight_into_their_result():
+    def choose(flag, x):
+        return lax.cond(flag, lambda: x @ x, lambda: x @ x.T)
+
+    assert peak_mib(choose, True, ONE_MIB) == 2
+
+
+def test_a_saved_plan_is_held_to_the_budget_that_is_given():
+    plan = jaxshard.autoshard(jnp.tanh, hardware=EAGER, donate_argnums=0).plan(ONE_MIB)
+    options = {"plan": plan, "memory_budget": plan.peak_bytes}
+    with pytest.raises(jaxshard.PlanError, match="compiles to"):
+        jaxshard.autoshard(jnp.tanh, check_memory=True, **options).plan(ONE_MIB)
+    with pytest.warns(jaxshard.ShardingWarning, match="over its budget"):
+        jaxshard.autoshard(jnp.tanh, **options)(np.ones(ONE_MIB.shape, np.float32))

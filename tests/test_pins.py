@@ -120,3 +120,10 @@ def test_custom_partitioning_is_respected():
     assert result.sharding.spec == P("x")
     assert_close(result, normal(8, 16).cumsum(1))
     assert sharded.verify(normal(8, 16)).compiled_collective_bytes == {}
+
+
+def test_each_mesh_of_the_same_shape_gets_its_own_devices():
+    sharded = autoshard(jnp.tanh)
+    for devices in (jax.devices()[:4], jax.devices()[4:]):
+        with jax.set_mesh(jax.sharding.Mesh(devices, ("x",))):
+            assert sharded(normal(8)).devices() == set(devices)

@@ -191,3 +191,21 @@ def test_like_adopts_the_mesh_and_the_shared_shardings(from_file, tmp_path):
     for _ in range(4):  # Moving the weights this often would warn, which fails a test.
         params, _ = train(params, x)
         assert_close(evaluate(params, x[:8]), mlp_loss(jax.device_get(params), x[:8]))
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (jnp.fft.fft, jnp.fft.fft2),
+        (lambda x: x.sum(0), lambda x: x.sum(1)),
+        (
+            lambda x: jax.lax.with_sharding_constraint(x, jax.P("x")),
+            lambda x: jax.lax.with_sharding_constraint(x, jax.P()),
+        ),
+    ],
+)
+def test_ops_that_differ_only_in_their_attributes_are_another_program(before, after):
+    x = shaped(8, 8, 8, dtype=jnp.complex64)
+    plan = jaxshard.autoshard(before, mesh=mesh(8), hardware=EAGER).plan(x)
+    with pytest.raises(PlanError, match="operations differ"):
+        jaxshard.autoshard(after, mesh=mesh(8), plan=plan).plan(x)

@@ -104,7 +104,7 @@ class CommunicationCosts:
         seconds = np.zeros(len(strategies))
         for index, (strategy, size) in enumerate(zip(strategies, self.halo_bytes(halo))):
             if axes := tuple(np.flatnonzero(strategy == halo.factor).tolist()):
-                seconds[index] = 2 * self._network.neighbour_price(axes).seconds(size / 2)
+                seconds[index] = self._network.halo_seconds(axes, size)
         # A shard and its halo are copied into one array.
         return (
             seconds

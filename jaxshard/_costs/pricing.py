@@ -1,5 +1,6 @@
 """States the program's demands, on one mesh, as a problem for the solver."""
 
+import functools
 import math
 
 import numpy as np
@@ -43,14 +44,20 @@ class Pricing:
             for place in demands.batch:  # Any plan must feed the even share.
                 fed = self.strategies.shard_shapes(place).prod(axis=1) * place.tensor.element_bytes
                 terms.append(Term((place.group,), (fed - fed.min()) / host_bandwidth))
-        usages = [self._usage(holding) for holding in demands.holdings]
-        counts = np.bincount(demands.lifetimes[:, 2], minlength=len(usages))
-        for usage, count in zip(usages, counts * (_THRIFT / self.compute.bandwidth)):
-            if len(usage.nodes) == 1:
-                terms.append(Term(usage.nodes, count * usage.table))
         sizes = [len(self.strategies.of(group)) for group in range(len(demands.spaces))]
-        costs = Costs([np.zeros(size) for size in sizes], {}).plus(terms)
-        return Problem(costs, usages, demands.lifetimes)
+        costs = Costs([np.zeros(size) for size in sizes], {}).plus(terms + self.thrift)
+        return Problem(costs, self._usages, demands.lifetimes)
+
+    @functools.cached_property
+    def thrift(self) -> list[Term]:
+        """Costs that only break ties, and are no part of the step time."""
+        counts = np.bincount(self.demands.lifetimes[:, 2], minlength=len(self._usages))
+        weighted = zip(self._usages, counts * (_THRIFT / self.compute.bandwidth))
+        return [Term(u.nodes, weight * u.table) for u, weight in weighted if len(u.nodes) == 1]
+
+    @functools.cached_property
+    def _usages(self) -> list[Term]:
+        return [self._usage(holding) for holding in self.demands.holdings]
 
     def _usage(self, holding: Holding) -> Term:
         place, condition = holding.place, holding.condition

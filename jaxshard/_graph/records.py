@@ -127,6 +127,11 @@ class Op(NamedTuple):
     """How often it runs in one call."""
     pin: Pin | None = None
 
+    @property
+    def reads(self) -> tuple[int, ...]:
+        """The operands, but for one that it only writes to."""
+        return self.operands[:1] if self.kind in (Kind.STORE, Kind.RESULT) else self.operands
+
 
 class Region(NamedTuple):
     """The ops `start:stop` are a loop or a branch, which runs `trips` times on each visit."""

@@ -30,8 +30,7 @@ def with_stencils(graph: Graph) -> Graph:
         if (
             op.kind is Kind.ELEMENTWISE
             or op.name in _KEEPS_EXTENTS
-            or (op.results[:1]
-            and op.results[0] in joins)
+            or (op.results[:1] and op.results[0] in joins)
         ):
             for factor, before, after, extent in _dimensions(op, tensors):
                 halo = _halo(op, before, after, extent, pieces) if is_shift else 0

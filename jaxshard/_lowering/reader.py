@@ -38,6 +38,8 @@ class _Reader:
         self.regions: list[Region] = []
         self.notes: dict[str, None] = {}
         self.values: dict[ir.Value, int] = {}
+        self.details: list[str] = []
+        """What a plan depends on, beyond the ops' names, wiring and types."""
         self.repeats = 1.0
         self.in_manual_region = False
         # MLIR interns types, attributes and locations, so each is decoded once.
@@ -77,7 +79,7 @@ class _Reader:
             tuple(arguments),
             tuple(range(first_result, len(self.ops))),
             tuple(self.notes),
-            _fingerprint(self.ops, self.tensors),
+            _fingerprint(self.ops, self.tensors, self.details),
         )
 
     def _read_block(self, block: ir.Block) -> ir.Operation:
@@ -96,6 +98,9 @@ class _Reader:
             kind = Kind.LITERAL
         elif name == "stablehlo.custom_call":
             name = op.attributes["call_target_name"].value
+        self.details += [
+            str(op.attributes[key]) for key in rules.SHAPING_ATTRIBUTES.get(op.name, ())
+        ]
         source = self._source(op)
         rule = self._rule(op, kind, operands, results)
         if rule is None:
@@ -259,7 +264,15 @@ def _decode_type(mlir_type: ir.Type) -> Tensor:
         return Tensor((), "token", 0)
     dtype = str(mlir_type.element_type)
     bits = int(re.findall(r"\d+", dtype)[0]) * (2 if dtype.startswith("complex") else 1)
-    return Tensor(tuple(mlir_type.shape), dtype, 1 if bits == 1 else bits / 8)
+    return Tensor(tuple(mlir_type.shape), _numpy_name(dtype, bits), 1 if bits == 1 else bits / 8)
+
+
+def _numpy_name(mlir_name: str, bits: int) -> str:
+    if mlir_name.startswith("complex"):
+        return f"complex{bits}"
+    family, _, variant = re.split(r"(\d+)", mlir_name, maxsplit=1)
+    name = {"f": "float", "bf": "bfloat", "i": "int", "ui": "uint"}.get(family, family)
+    return "bool" if bits == 1 else f"{name}{bits}_{variant.lower()}".rstrip("_")
 
 
 def _is_splat(constant: ir.Operation) -> bool:
@@ -290,8 +303,10 @@ def _physical_pin(leaf: Leaf, tensor: Tensor) -> Pin | None:
     return (leaf.pin or (None,) * len(leaf.shape)) + ((),) * hidden
 
 
-def _fingerprint(ops: list[Op], tensors: list[Tensor]) -> str:
-    """Covers the ops, their wiring and their types, but no constant's value and no location."""
+def _fingerprint(ops: list[Op], tensors: list[Tensor], details: list[str]) -> str:
+    """Leaves out constants' values and source lines, and the pins that a plan lists itself."""
     names = {tensor: str(tensor) for tensor in set(tensors)}
-    text = " ".join([f"{op.name}{op.operands}" for op in ops] + [names[t] for t in tensors])
+    pins = [str(op.pin) for op in ops if op.kind in (Kind.PIN, Kind.SLOT)]
+    wiring = [f"{op.name}{op.operands}" for op in ops]
+    text = " ".join(wiring + [names[tensor] for tensor in tensors] + details + pins)
     return hashlib.sha256(text.encode()).hexdigest()[:32]

@@ -48,6 +48,24 @@ KINDS = {
 }
 """Any other op is a `KERNEL`."""
 
+SHAPING_ATTRIBUTES = {
+    f"stablehlo.{name}": attributes
+    for name, attributes in {
+        "broadcast_in_dim": ("broadcast_dimensions",),
+        "convolution": ("dimension_numbers",),
+        "dot_general": ("dot_dimension_numbers",),
+        "fft": ("fft_length",),
+        "gather": ("dimension_numbers",),
+        "reduce": ("dimensions",),
+        "reduce_window": ("window_dimensions",),
+        "reverse": ("dimensions",),
+        "scatter": ("scatter_dimension_numbers",),
+        "transpose": ("permutation",),
+        "triangular_solve": ("left_side",),
+    }.items()
+}
+"""Those that say which dimension plays which part, where the types may not."""
+
 _COMMUTATIVE = {
     f"stablehlo.{name}" for name in ("add", "multiply", "maximum", "minimum", "and", "or")
 }

@@ -105,9 +105,9 @@ class Network:
                 lines.append(_Line(len(members), bandwidth, is_ring))
         return lines or [_Line(len(places), self.hardware.link_bandwidth, False)]
 
-    def neighbour_price(self, axes: tuple[int, ...]) -> Price:
-        """A shift by one place along `axes`, as in a halo exchange."""
-        permute = self.price(CollectiveKind.PERMUTE, axes)
-        if self.hardware.torus is None or self.hardware.nodes > 1:
-            return permute
-        return Price(self.hardware.link_latency, 1 / self.hardware.link_bandwidth)
+    def halo_seconds(self, axes: tuple[int, ...], halo_bytes: float) -> float:
+        """Half comes from each neighbour along `axes`. On a torus they are one link away."""
+        hardware, price = self.hardware, self.price(CollectiveKind.PERMUTE, axes)
+        if hardware.torus is not None and hardware.nodes == 1:
+            price = Price(hardware.link_latency, 1 / hardware.link_bandwidth)
+        return 2 * price.seconds(halo_bytes / 2)

@@ -206,8 +206,7 @@ class _Grouper:
         wanted: dict[int, dict[Place, list[Use]]] = defaultdict(lambda: defaultdict(list))
         for index, op in enumerate(self.graph.ops):
             member = self.members[index]
-            taken = op.operands[:1] if op.kind in (Kind.STORE, Kind.RESULT) else op.operands
-            for position, value in enumerate(taken):
+            for position, value in enumerate(op.reads):
                 if self.free[value]:
                     continue
                 home, view = self.homes[value], member.operands[position]

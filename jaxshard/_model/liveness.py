@@ -13,6 +13,7 @@ from .groups import REPLICATED, Grouping, Link, Place
 from .relayout import StoredOperand
 
 _WRITERS = (Kind.STORE, Kind.RESULT)
+_SHARING = (Kind.ALIAS, Kind.ENTER, Kind.UPDATE)
 
 
 class Moved(NamedTuple):
@@ -88,7 +89,7 @@ class _Liveness:
             time = self.fusion.span(index)[1]
             if op.kind is Kind.ALIAS and self._has_left_its_loop(op.operands[0], index):
                 continue  # This is the last trip's value, not the one that the body reads.
-            for value in op.operands[:1] if op.kind in _WRITERS else op.operands:
+            for value in op.reads:
                 if time > last[value]:
                     last[value] = time
         for region in self.graph.regions:  # What a loop reads from outside, each trip reads again.
@@ -108,27 +109,22 @@ class _Liveness:
     def _share_buffers(self) -> None:
         for carry, end in self.loop_ends.items():
             self.held_until[carry] = max(self.held_until[carry], end)
-        heirs = []
+        heirs, busy_until = [], list(self.last_read)  # for each owner, over all that share it
         for index, op in enumerate(self.graph.ops):
-            if self._works_in_place(index, op):
-                self.owner[op.results[0]] = self.owner[op.operands[0]]
-                heirs.append((op.operands[0], op.results[0]))
+            if op.kind not in _SHARING or not self.fusion.stored[op.operands[0]]:
+                continue
+            value, heir, owner = op.operands[0], op.results[0], self.owner[op.operands[0]]
+            only_reads = op.kind is Kind.ALIAS or (
+                op.kind is Kind.ENTER and heir not in self.overwritten
+            )
+            is_writable = not self._is_argument(owner) or owner in self.donated
+            if only_reads or (is_writable and busy_until[owner] <= index):
+                self.owner[heir] = owner
+                last_use = (self.held_until if only_reads else self.last_read)[heir]
+                busy_until[owner] = max(busy_until[owner], last_use)
+                heirs.append((value, heir))
         for value, heir in reversed(heirs):
             self.held_until[value] = max(self.held_until[value], self.held_until[heir])
-
-    def _works_in_place(self, index: int, op: Op) -> bool:
-        if op.kind not in (Kind.ALIAS, Kind.ENTER, Kind.UPDATE):
-            return False
-        operand = op.operands[0]
-        if not self.fusion.stored[operand]:
-            return False
-        if op.kind is Kind.ALIAS or (
-            op.kind is Kind.ENTER and op.results[0] not in self.overwritten
-        ):
-            return True
-        owner = self.owner[operand]
-        is_writable = not self._is_argument(owner) or owner in self.donated
-        return is_writable and self.last_read[operand] <= index
 
     def buffers(self) -> list[Buffer]:
         graph, grouping = self.graph, self.grouping
@@ -170,8 +166,15 @@ class _Liveness:
             return False
         if not reuses:
             return True
-        target = writer.operands[1]
-        return self.born[target] < self.born[owner] and self.last_read[target] <= self.born[owner]
+        ops, target, born = self.graph.ops, writer.operands[1], self.born[owner]
+        if born <= self.born[target]:
+            return False
+        if ops[self.producers[target]].kind is Kind.SLOT:
+            return True
+        # Only a kernel that reads element by element can overwrite what it is reading.
+        is_elementwise = ops[self.producers[owner]].kind is Kind.ELEMENTWISE
+        host_reads_it = ops[born].kind is Kind.MATMUL and target in ops[born].operands
+        return self.last_read[target] < born + (is_elementwise and not host_reads_it)
 
     def _lifetime(self, value: int) -> tuple[int, int]:
         if self._is_argument(value):

@@ -10,28 +10,28 @@ from .._lowering.shardings import partition_spec
 from .._machine.meshes import MeshLayout
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PlannedArray:
     """An argument, a result or a temporary, and how it is split.
 
     Attributes:
         path: Its place in the arguments, such as "params.layers.wq"; or the op that makes it.
-        axes: For each dimension, the mesh axes that split it, major first.
+        layout: For each dimension, the mesh axes that split it, major first.
         bytes_per_device: The size of a shard, padded as the device stores it.
     """
 
     path: str
     shape: tuple[int, ...]
     dtype: str
-    axes: Spec
+    layout: Spec
     bytes_per_device: int
 
     @property
     def spec(self) -> PartitionSpec:
-        return partition_spec(self.axes)
+        return partition_spec(self.layout)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Collective:
     """A collective that the plan expects the compiler to emit.
 
@@ -43,7 +43,7 @@ class Collective:
         seconds: The modelled time of one run, whether or not compute hides it.
         source: The file and line that need it.
         array: The type of the whole array.
-        before: The array's layout going in, as in `PlannedArray.axes`.
+        before: The array's layout going in, as in `PlannedArray.layout`.
         after: Its layout coming out.
     """
 
@@ -58,7 +58,7 @@ class Collective:
     after: Spec
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Stage:
     """One compiled program on one mesh. Times are modelled, and bytes are per device.
 

@@ -1,4 +1,7 @@
-"""Plans as JSON. `docs/plans.md` describes the format."""
+"""Plans as JSON. `docs/plans.md` describes the format.
+
+The keys are the records' field names. So a field is never renamed, and a new one has a default.
+"""
 
 import dataclasses
 import json
@@ -123,9 +126,12 @@ def _decode(kind: Any, value: Any, where: str) -> Any:
     if (dataclasses.is_dataclass(kind) or hasattr(kind, "_fields")) and isinstance(value, dict):
         hints, fields = typing.get_type_hints(kind), {}
         for name in _stored_fields(kind):
-            if (key := name.lstrip("_")) not in value:
+            if (key := name.lstrip("_")) in value:
+                fields[name] = _decode(hints[name], value[key], f"{where}.{key}")
+            elif not dataclasses.is_dataclass(kind) or not hasattr(
+                kind, name
+            ):  # It has no default.
                 raise ValueError(f"{where} lacks {key!r}")
-            fields[name] = _decode(hints[name], value[key], f"{where}.{key}")
         return typing.cast(Any, kind)(**fields)
     if type(value) is kind or (kind is float and type(value) is int):
         return value
@@ -138,7 +144,7 @@ def _check_mesh(stage: Stage) -> None:
     mesh, annotations = stage._mesh, stage._annotations
     if len(mesh.names) != len(mesh.sizes) or sorted(mesh.order) != list(range(mesh.device_count)):
         raise ValueError("its mesh does not list each device once")
-    specs: list[Spec | None] = [array.axes for array in stage.arguments + stage.results]
+    specs: list[Spec | None] = [array.layout for array in stage.arguments + stage.results]
     specs += [spec for chain in {c.chain for c in annotations.constraints} for spec in chain]
     if unknown := {name for spec in specs for axes in spec or () for name in axes} - {*mesh.names}:
         raise ValueError(f"it uses the axes {sorted(unknown)}, which its mesh lacks")

@@ -55,7 +55,7 @@ def array_table(arrays: Iterable[PlannedArray]) -> list[str]:
             (
                 a.path,
                 format_type(a.dtype, a.shape),
-                format_spec(a.axes),
+                format_spec(a.layout),
                 format_bytes(a.bytes_per_device),
             )
             for a in arrays

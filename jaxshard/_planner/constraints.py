@@ -31,10 +31,8 @@ def annotations_of(decisions: Decisions) -> Annotations:
     for index, (op, member) in enumerate(zip(graph.ops, grouping.members)):
         if op.kind in _PROPAGATING:
             continue
-        specs = tuple(decisions.spec(member.operand(graph, op, i)) for i in range(len(op.operands)))
-        for position, spec in enumerate(
-            specs[:1] if op.kind in (Kind.STORE, Kind.RESULT) else specs
-        ):
+        specs = tuple(decisions.spec(member.operand(graph, op, i)) for i in range(len(op.reads)))
+        for position, spec in enumerate(specs):
             chains.setdefault((index, position), (spec,))
         if op.rule.manual and any(axes for spec in specs for axes in spec):
             results = tuple(decisions.spec(grouping.origins[value]) for value in op.results)

@@ -7,9 +7,10 @@ winner, and only if there is enough left to gain.
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from graphlib import CycleError, TopologicalSorter
+from typing import NamedTuple
 
 from .._costs.pricing import Pricing
 from .._machine.compilers import COMPILERS
@@ -34,6 +35,12 @@ class Outcome:
     solution: Solution
 
 
+class _Standings(NamedTuple):
+    leader: Outcome | None = None
+    bound: float = math.inf
+    """Over all the meshes tried."""
+
+
 @dataclass(frozen=True)
 class MeshSearch:
     model: Model
@@ -45,62 +52,59 @@ class MeshSearch:
 
     def fastest(self, budget: float, limits: Limits) -> Outcome:
         """The fastest plan that fits; or if none does, the leanest."""
-        best = self._best_that_fits(budget, limits)
-        if best is not None:
-            return best
-        if not self.is_squeezed and COMPILERS[self.topology.hardware.platform].squeezed_slack:
-            return replace(self, is_squeezed=True).fastest(budget, limits)
-        lean = self._leanest(replace(limits, deadline=math.inf))
-        if lean.solution.peak > budget:
-            return lean
-        return replace(
-            lean, solution=solve(lean.problem, budget, limits, start=lean.solution.choices)
-        )
+        standings = self._race(self._coarse_meshes(), _Standings(), budget, limits)
+        if standings.leader is not None:
+            standings = self._race(self._finer_meshes(standings.leader), standings, budget, limits)
+        best = standings.leader
+        if best is None:
+            if not self.is_squeezed and COMPILERS[self.topology.hardware.platform].squeezed_slack:
+                return replace(self, is_squeezed=True).fastest(budget, limits)
+            best = self._leanest(replace(limits, deadline=math.inf))
+            if best.solution.peak > budget:
+                return best
+            solution = solve(best.problem, budget, limits, start=best.solution.choices)
+            best = replace(best, solution=solution)
+        bound, timed_out = min(standings.bound, best.solution.bound), limits.seconds_left() <= 0
+        return replace(best, solution=replace(best.solution, bound=bound, timed_out=timed_out))
 
-    def _best_that_fits(self, budget: float, limits: Limits) -> Outcome | None:
-        best: Outcome | None = None
-        bound, prices = math.inf, None
-        for mesh in self._meshes(lambda: best):  # noqa: B023  It is meant to see the latest.
-            if best is not None and limits.seconds_left() <= 0:
-                bound = min(bound, best.problem.costs.floor())
-                break
+    def _race(
+        self, meshes: list[MeshLayout], standings: _Standings, budget: float, limits: Limits
+    ) -> _Standings:
+        leader, bound = standings
+        for mesh in meshes:
+            if leader is not None and limits.seconds_left() <= 0:
+                # No mesh can do much better than the bare compute of another.
+                return _Standings(leader, min(bound, leader.problem.costs.floor()))
             pricing, problem = self._price(mesh, "solving for")
             if problem.least_peak() > budget:
                 continue
-            cutoff = best.solution.cost * (1 - _WORTH_A_MESH) if best else math.inf
+            cutoff = leader.solution.cost * (1 - _WORTH_A_MESH) if leader else math.inf
+            prices = leader.solution.prices if leader else None
             solution = solve(problem, budget, limits, cutoff=cutoff, prices=prices)
             bound = min(bound, solution.bound)
             if solution.peak <= budget and solution.cost < cutoff:
-                best, prices = Outcome(mesh, pricing, problem, solution), solution.prices
-        if best is None:
-            return None
-        timed_out = limits.seconds_left() <= 0
-        return replace(best, solution=replace(best.solution, bound=bound, timed_out=timed_out))
+                leader = Outcome(mesh, pricing, problem, solution)
+        return _Standings(leader, bound)
 
     def _leanest(self, limits: Limits) -> Outcome:
         """This takes no budget and no deadline, so the peak that it finds can always be met."""
-        best: Outcome | None = None
-        for mesh in self._meshes(lambda: None):
+        outcomes: list[Outcome] = []
+        for mesh in self._coarse_meshes():
             pricing, problem = self._price(mesh, "finding the least memory on")
-            if best is None or problem.least_peak() < best.solution.peak:
-                solution = solve(problem, 0, limits)
-                if best is None or solution.peak < best.solution.peak:
-                    best = Outcome(mesh, pricing, problem, solution)
-        assert best is not None
-        return best
+            if all(problem.least_peak() < other.solution.peak for other in outcomes):
+                outcomes.append(Outcome(mesh, pricing, problem, solve(problem, 0, limits)))
+        return min(outcomes, key=lambda outcome: outcome.solution.peak)
 
-    def _meshes(self, leader: Callable[[], Outcome | None]) -> Iterator[MeshLayout]:
+    def _coarse_meshes(self) -> list[MeshLayout]:
         if self.fixed_mesh is not None:
-            yield self.fixed_mesh
-            return
-        yield from self.topology.meshes(1)
-        yield from self.topology.meshes(2)
-        best = leader()
-        if best is None or _overhead(best) < _WORTH_REFINING:
-            return
-        if len(best.mesh.sizes) == 2:
-            yield best.mesh.reversed()
-        yield from itertools.islice(self.topology.refinements(best.mesh), _MOST_REFINEMENTS)
+            return [self.fixed_mesh]
+        return self.topology.meshes(1) + self.topology.meshes(2)
+
+    def _finer_meshes(self, leader: Outcome) -> list[MeshLayout]:
+        if self.fixed_mesh is not None or _overhead(leader) < _WORTH_REFINING:
+            return []
+        swapped = [leader.mesh.reversed()] if len(leader.mesh.sizes) == 2 else []
+        return swapped + self.topology.refinements(leader.mesh)[:_MOST_REFINEMENTS]
 
     def _price(self, mesh: MeshLayout, activity: str) -> tuple[Pricing, Problem]:
         self.report(f"{activity} the mesh {mesh}")

@@ -30,11 +30,12 @@ def stage_of(decisions: Decisions, program: Program) -> Stage:
     results = _arrays(decisions, program.results, returned)
     buffers = _largest_buffers(decisions)
     compute = decisions.pricing.compute.seconds(decisions.model.demands.work)
+    thrift = sum(term.at(decisions.choices) for term in decisions.pricing.thrift)
     return Stage(
         arguments=arguments,
         results=results,
         collectives=_merged(_collectives(decisions)),
-        step_seconds=float(decisions.outcome.solution.cost),
+        step_seconds=max(decisions.outcome.solution.cost - thrift, 0.0),
         compute_seconds=float(sum(table[decisions.choices[group]] for group, table in compute)),
         peak_bytes=math.ceil(decisions.outcome.solution.peak),
         largest_buffers=buffers,
@@ -59,7 +60,11 @@ def _arrays(
             for pinned, chosen in zip(pin, decisions.spec(place))
         )
         return PlannedArray(
-            leaf.path, leaf.shape, str(leaf.dtype), axes, decisions.shard_bytes(place)
+            path=leaf.path,
+            shape=leaf.shape,
+            dtype=str(leaf.dtype),
+            layout=axes,
+            bytes_per_device=decisions.shard_bytes(place),
         )
 
     return tuple(map(array, leaves, places))
@@ -83,7 +88,15 @@ def _largest_buffers(decisions: Decisions) -> tuple[PlannedArray, ...]:
         if live_sizes[index]:
             spec, size = decisions.spec(buffer.place), decisions.shard_bytes(buffer.place)
             size = round(size * buffer.scale)
-            arrays.append(PlannedArray(name, tensor.shape, tensor.dtype, spec, size))
+            arrays.append(
+                PlannedArray(
+                    path=name,
+                    shape=tensor.shape,
+                    dtype=tensor.dtype,
+                    layout=spec,
+                    bytes_per_device=size,
+                )
+            )
     return tuple(arrays)
 
 
@@ -109,7 +122,7 @@ def _collectives(decisions: Decisions) -> Iterator[Collective]:
                 axes=decisions.names(axes),
                 bytes=round(size),
                 count=repeats,
-                seconds=float(2 * pricing.network.neighbour_price(axes).seconds(size / 2)),
+                seconds=float(pricing.network.halo_seconds(axes, size)),
                 source=halo.source,
                 array=str(halo.place.tensor),
                 before=spec,
@@ -154,12 +167,12 @@ def _indivisible(decisions: Decisions, arrays: Sequence[PlannedArray]) -> list[s
     sizes = dict(zip(decisions.outcome.mesh.names, decisions.outcome.mesh.sizes))
     notes: dict[str, str] = {}
     for array in arrays:
-        used = {name for axes in array.axes for name in axes}
+        used = {name for axes in array.layout for name in axes}
         copies = math.prod(size for name, size in sizes.items() if name not in used)
         if copies == 1 or array.bytes_per_device < _LARGE_BYTES:
             continue
         length = max(array.shape)
-        ways = copies * math.prod(sizes[name] for name in array.axes[array.shape.index(length)])
+        ways = copies * math.prod(sizes[name] for name in array.layout[array.shape.index(length)])
         if length % ways:
             notes.setdefault(
                 array.path,

@@ -60,11 +60,16 @@ class Convention:
             given |= {key for pair in enumerate(self.parameters) if given & {*pair} for key in pair}
         return given
 
+    def _form(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
+        # A trace does not show whether an empty argument is donated.
+        given = (*args, *kwargs.values()) if self.is_jitted else ()
+        return len(args), tuple(kwargs), *(not jax.tree.leaves(value) for value in given)
+
     def _marked(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[set[int | str], set[int | str]]:
         """The static and the donated arguments of a call of this form."""
-        form = len(args), tuple(kwargs)
+        form = self._form(args, kwargs)
         if form not in self._learned:
             static, donated = (
                 {key for key in (*range(len(args)), *kwargs) if key in marks}
@@ -130,7 +135,7 @@ class Convention:
     def jitted(self, args: tuple[Any, ...], kwargs: dict[str, Any], **options: Any) -> Any:
         """Plain `jax.jit` of the function, for packed arguments of this form."""
         static, donated = self._marked(args, kwargs)
-        form = len(args), tuple(kwargs)
+        form = self._form(args, kwargs)
         if form not in self._traceables:  # JAX caches traces by function.
             self._traceables[form] = frameworks.unpacking(
                 self.function, lambda *call: _without(static, *call), donates=bool(donated)

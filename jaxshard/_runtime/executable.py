@@ -7,12 +7,14 @@ from weakref import WeakValueDictionary
 
 import jax
 import numpy as np
+from jax.sharding import NamedSharding
 
 from .._errors import warn
 from .._graph.records import Spec
 from .._lowering.program import Program, shardings
 from .._lowering.shardings import AnyMesh, auto_twin
 from .._units import format_bytes
+from .hosts import BATCH_AXES
 
 _LARGE_BYTES = 2**20
 _MOVES_BEFORE_WARNING = 3
@@ -64,12 +66,11 @@ class Executable:
             sharding, wanted = getattr(array, "sharding", None), self._shardings[position]
             if sharding is not None and sharding.is_equivalent_to(wanted, array.ndim):
                 continue
-            is_resharded = sharding is not None and len(sharding.device_set) > 1
-            is_batch = getattr(getattr(sharding, "mesh", None), "axis_names", ()) == (
-                "process",
-                "local",
+            # What `global_batch` makes is sharded, but is still a new batch.
+            is_kept_elsewhere = (
+                isinstance(sharding, NamedSharding) and sharding.mesh.axis_names != BATCH_AXES
             )
-            if (is_resharded and not is_batch) or self._last_moved.get(position) is array:
+            if is_kept_elsewhere or self._last_moved.get(position) is array:
                 wasted[self._program.arguments[position].path.partition(".")[0]] += array.nbytes
             self._last_moved[position] = array
         for name, size in wasted.items():

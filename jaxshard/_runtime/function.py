@@ -8,6 +8,7 @@ from typing import Any, overload
 
 import jax
 from jax.extend.core import get_opaque_trace_state
+from jax.sharding import NamedSharding
 
 from .._errors import PlanError, warn
 from .._lowering.shardings import AnyMesh, ambient_mesh
@@ -23,8 +24,8 @@ from .verify import Verification, verify
 
 PlanSource = Plan | str | os.PathLike[str]
 
-# JAX traces this again whenever anything that affects tracing has changed: the mesh, a config
-# option, a user's context. So the jaxpr that it has cached stands for all of those.
+# JAX traces this again whenever anything that affects tracing has changed: a config option, or a
+# user's context. So the jaxpr that it has cached stands for all of those.
 _CONTEXT_PROBE = jax.jit(lambda: None)
 
 
@@ -46,7 +47,8 @@ class ShardedFunction:
         call = self._convention.parse(args, kwargs)
         if reason := _unplannable(call):
             return self._call_plain_jit(call, reason)
-        key = _key(call, [x.aval if hasattr(x, "aval") else jax.typeof(x) for x in call.leaves])
+        types = [x.aval if hasattr(x, "aval") else jax.typeof(x) for x in call.leaves]
+        key = _key(call, types), _first_mesh(call)
         runner = _lookup(self._runners, key)
         if runner is None:
             with self._lock:
@@ -76,10 +78,8 @@ class ShardedFunction:
 
     def _specialization(self, call: Call, rehearse: bool = False) -> Specialization:
         # Where the arguments are now makes no difference to the plan, unless their types say so.
-        plain_key, typed_key = (
-            (_key(call, list(map(kind, call.leaves))), rehearse)
-            for kind in (abstract, _explicit_type)
-        )
+        plain_key = _key(call, list(map(abstract, call.leaves))), rehearse
+        typed_key = _key(call, list(map(jax.typeof, call.leaves))), _first_mesh(call), rehearse
         with self._lock:
             found = _lookup(self._specializations, typed_key) or self._specializations.get(
                 plain_key
@@ -136,12 +136,15 @@ class _Method:
 
 
 def _key(call: Call, types: list[Any]) -> Hashable:
-    return call.statics, call.tree, _CONTEXT_PROBE.trace().jaxpr, *types
+    return call.statics, call.tree, _CONTEXT_PROBE.trace().jaxpr, ambient_mesh(), *types
 
 
-def _explicit_type(leaf: Any) -> Any:
-    kind = jax.typeof(leaf)
-    return kind if kind.sharding.mesh.explicit_axes else abstract(leaf)
+def _first_mesh(call: Call) -> AnyMesh | None:
+    """A type names its mesh's axes, but not its devices."""
+    shardings = (getattr(leaf, "sharding", None) for leaf in call.leaves)
+    return next(
+        (sharding.mesh for sharding in shardings if isinstance(sharding, NamedSharding)), None
+    )
 
 
 def _lookup(cache: Mapping[Hashable, Any], key: Hashable) -> Any:

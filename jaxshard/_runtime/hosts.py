@@ -14,6 +14,8 @@ from .._machine.detect import Device
 from .._plan import storage
 from .._plan.plan import Plan
 
+BATCH_AXES = "process", "local"
+
 
 def global_batch(local: Any, devices: Sequence[Device] | None = None) -> Any:
     """Joins each process's own rows into global arrays, in the order of the processes.
@@ -26,7 +28,7 @@ def global_batch(local: Any, devices: Sequence[Device] | None = None) -> Any:
     """
     ordered = sorted(devices or jax.devices(), key=lambda device: (device.process_index, device.id))
     processes = len({device.process_index for device in ordered})
-    mesh = Mesh(np.array(ordered).reshape(processes, -1), ("process", "local"))
+    mesh = Mesh(np.array(ordered).reshape(processes, -1), BATCH_AXES)
 
     def join(path: Any, rows: Any) -> jax.Array:
         rows = np.asarray(rows)

@@ -65,9 +65,9 @@ def _array_differences(planned: Sequence[PlannedArray], leaves: Sequence[Leaf]) 
         )
         if old_type != new_type:
             differences.append(f"{leaf.path} is {new_type}, but was {old_type}")
-        elif any(pin not in (None, axes) for pin, axes in zip(leaf.pin or (), array.axes)):
+        elif any(pin not in (None, axes) for pin, axes in zip(leaf.pin or (), array.layout)):
             differences.append(
-                f"{leaf.path} is pinned, but not to the plan's {format_spec(array.axes)}"
+                f"{leaf.path} is pinned, but not to the plan's {format_spec(array.layout)}"
             )
     return differences
 
@@ -90,7 +90,7 @@ def adopt(plan: Plan, program: Program, target: Target) -> tuple[Program, Target
         match = by_path.get((leaf.path, leaf.shape))
         if match is None and ("." in leaf.path or uses[inner_path(leaf)] == 1):
             match = by_inner_path.get(inner_path(leaf))
-        return leaf if match is None or leaf.pin is not None else replace(leaf, pin=match.axes)
+        return leaf if match is None or leaf.pin is not None else replace(leaf, pin=match.layout)
 
     program = reconciled(replace(program, arguments=tuple(map(adopted, program.arguments))))
     return program, replace(target, named_mesh=target.mesh(stage._mesh))

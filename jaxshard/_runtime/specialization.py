@@ -25,8 +25,8 @@ class Specialization:
         self.program, self.target = program, target
         (stage,) = plan.stages
         self.mesh = target.mesh(stage._mesh)
-        self._in_specs = [array.axes for array in stage.arguments]
-        self._out_specs = [array.axes for array in stage.results]
+        self._in_specs = [array.layout for array in stage.arguments]
+        self._out_specs = [array.layout for array in stage.results]
         self.plan = replace(plan, _binding=self._bind(call))
 
     def _bind(self, call: Call) -> Binding:

@@ -1,7 +1,10 @@
 """From a call to a `Specialization`: trace it, find its devices, and plan it or apply a plan."""
 
+import contextlib
 import functools
+import gc
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 import jax
@@ -49,11 +52,23 @@ def specialize(
     elif options.like is not None:
         program, target = reuse.adopt(options.like, program, target)
 
+    if options.check_memory and target.devices is None:
+        raise PlanError(
+            f"check_memory=True compiles, and {target.topology.hardware.name} is not present. "
+            "Leave it out, or pass compile-only devices as devices=."
+        )
+
     debugger = Debugger(program.name)
     if options.plan is not None:
         reuse.check_applies(options.plan, program, target, options.memory_budget)
-        result = Specialization(program, call, target, options.plan)
+        budget = options.memory_budget or options.plan.memory_budget
+        result = Specialization(program, call, target, replace(options.plan, memory_budget=budget))
         result.lowered  # noqa: B018  Lowering is what compares the ops.
+        if options.check_memory and (peak := _compiled_peak(result)) > budget:
+            raise PlanError(
+                f"The plan compiles to {peak:,} bytes per device, over the budget of {budget:,}. "
+                "Leave plan= out to plan afresh, or raise memory_budget."
+            )
     else:
         planner = _Planner(program, call, target, options, debugger)
         result = (
@@ -70,21 +85,17 @@ class _Planner:
         self, program: Program, call: Call, target: Target, options: Options, debugger: Debugger
     ) -> None:
         self._program, self._call, self._target = program, call, target
-        self._options, self._debugger = options, debugger
+        self._options, self._debugger, self._timed_out = options, debugger, False
 
     def within(self, budget: int | None, stated: int | None = None) -> Specialization:
         """Plans for `budget`. The plan records `stated` instead, if that is given."""
         plan = agree_on_plan(lambda: self._solve(budget), self._target.devices)
-        plan = replace(plan, memory_budget=stated or plan.memory_budget)
+        self._timed_out |= plan.timed_out
+        plan = replace(plan, memory_budget=stated or plan.memory_budget, timed_out=self._timed_out)
         return Specialization(self._program, self._call, self._target, plan)
 
     def checked(self) -> Specialization:
         """Tightens the budget by what the compiler's figure overshoots, until that fits."""
-        if self._target.devices is None:
-            raise PlanError(
-                f"check_memory=True compiles, and {self._target.topology.hardware.name} is not "
-                "present. Leave it out, or pass compile-only devices as devices=."
-            )
         budget = self._options.memory_budget or default_budget(self._target.topology.hardware)
         tighter = budget
         while True:
@@ -107,7 +118,7 @@ class _Planner:
 
     def _solve(self, budget: int | None) -> Plan:
         program, target, seconds = self._program, self._target, self._options.time_limit
-        with progress(program.name) as report:
+        with progress(program.name) as report, _without_cycle_collection():
             report("lowering")
             plan, decisions = plan_graph(
                 self._graph,
@@ -120,6 +131,18 @@ class _Planner:
             )
         self._debugger.show("strategies.txt", lambda: list_strategies(decisions))
         return plan
+
+
+@contextlib.contextmanager
+def _without_cycle_collection() -> Iterator[None]:
+    """Planning makes millions of tuples and few cycles. Scanning them takes a third of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _compiled_peak(specialization: Specialization) -> int:

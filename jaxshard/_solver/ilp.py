@@ -174,7 +174,10 @@ class IntegerProgram:
             if rows.elastic:
                 objective = overflow * 10 + objective * 1e-6
         program = cvxpy.Problem(cvxpy.Minimize(objective), constraints)
-        options: dict[str, Any] = {"time_limit": min(limits.seconds_left(), 1e9), "threads": 1}
+        options: dict[str, Any] = {
+            "time_limit": np.clip(limits.seconds_left(), 1e-3, 1e9).item(),
+            "threads": 1,
+        }
         if integral:
             options |= {"mip_rel_gap": limits.tolerance / 4, "mip_max_nodes": limits.branches}
             options |= _SLOW_HEURISTICS

@@ -26,7 +26,7 @@ class Limits:
 
     def rough(self) -> "Limits":
         """For a step whose answer only guides the next one."""
-        variables = min(self.variables, 3 * Limits.variables)
+        variables = min(self.variables, Limits.variables)
         return replace(self, variables=variables, integer_variables=self.integer_variables // 10)
 
     def seconds_left(self) -> float:

@@ -25,6 +25,10 @@ class Term(NamedTuple):
             return cls((first,), table.diagonal())
         return cls((first, second), table) if first < second else cls((second, first), table.T)
 
+    def banning_above(self, most: float) -> "Term":
+        """A cost that forbids the choices whose figure is over `most`."""
+        return Term(self.nodes, np.where(self.table > most, np.inf, 0))
+
     def at(self, choices: Sequence[int]) -> float:
         return self.table.item(*[choices[node] for node in self.nodes])
 
@@ -106,11 +110,11 @@ class Problem:
         """Forbids each choice that overflows on its own. The LP would take fractions of them."""
         least, bans = self.least_profile(), []
         _, examples = np.unique(self.lifetimes[:, 2], return_index=True)
-        for start, stop, usage in self.lifetimes[examples].tolist():
-            nodes, sizes = self.usages[usage]
-            is_too_large = sizes - sizes.min() > budget - least[start:stop].max()
-            if is_too_large.any():
-                bans.append(Term(nodes, np.where(is_too_large, np.inf, 0)))
+        for start, stop, number in self.lifetimes[examples].tolist():
+            usage = self.usages[number]
+            most = usage.table.min() + budget - least[start:stop].max()
+            if usage.table.max() > most:
+                bans.append(usage.banning_above(most))
         return self.costs.plus(bans) if least.max() <= budget else self.costs
 
 
