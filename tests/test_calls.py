@@ -336,3 +336,29 @@ def test_a_jitted_function_donates_an_argument_that_was_empty_at_first():
     cache = step(None, normal(8))
     assert_close(step(cache, normal(8)), 2 * normal(8))
     assert cache.is_deleted()
+
+
+def test_a_closed_over_ref_runs_with_a_warning():
+    ref = jax.new_ref(jnp.zeros(8))
+    with pytest.warns(jaxshard.ShardingWarning, match="closes over a Ref"):
+        autoshard(lambda x: ref.__setitem__(..., x))(jnp.ones(8))
+    assert_close(ref[...], jnp.ones(8))
+
+
+def test_debug_nans_names_the_op():
+    with jax.debug_nans(True), pytest.raises(FloatingPointError, match="log"):
+        autoshard(lambda x: jnp.log(x) + 1)(-jnp.ones(8))
+
+
+def test_a_result_that_is_no_array_is_refused():
+    with pytest.raises(TypeError, match="not a valid JAX type"):
+        autoshard(lambda x: lambda: x)(normal(8))
+
+
+def test_clear_cache_traces_again():
+    scale = [1]
+    scaled = autoshard(lambda x: x * scale[0])
+    assert scaled(np.ones(8))[0] == 1
+    scale[0] = 2
+    scaled.clear_cache()
+    assert scaled(np.ones(8))[0] == 2

@@ -135,3 +135,29 @@ jaxshard.autoshard(lambda f, x: f(x))(abs, numpy.ones(8))
 print(*{"flax", "equinox", "optax", "keras"} & set(sys.modules), "none")
 """
     assert run_python("-c", script).split() == ["none"]
+
+
+def test_nnx_changes_of_structure_are_kept():
+    @autoshard
+    def rebuild(model):
+        model.eval()
+        model.extra = nnx.Linear(8, 8, rngs=nnx.Rngs(1))
+        del model.norm
+        return model
+
+    model = Net(nnx.Rngs(0))
+    last = model.last
+    assert rebuild(model) is model
+    assert (model.dropout.deterministic, hasattr(model, "norm"), model.last is last) == (
+        True,
+        False,
+        True,
+    )
+    assert_close(model.extra.kernel[...], nnx.Linear(8, 8, rngs=nnx.Rngs(1)).kernel[...])
+
+
+def test_an_nnx_model_is_born_sharded_and_keeps_what_it_shares():
+    model = autoshard(lambda: Net(nnx.Rngs(0)))()
+    assert model.again is model.first
+    assert is_split(nnx.state(model))
+    assert_close(jax.tree.leaves(nnx.state(model)), jax.tree.leaves(nnx.state(Net(nnx.Rngs(0)))))

@@ -111,3 +111,8 @@ def test_a_program_past_the_size_limit_is_refused_before_it_is_lowered():
         function = jax.jit(lambda x, f=function: functools.reduce(lambda x, _: f(x), range(10), x))
     with pytest.raises(ValueError, match=f"at most {jaxprs.MOST_EQUATIONS:,}.*scan"):
         jaxshard.autoshard(function).plan(shaped(8))
+
+
+def test_a_real_fft_there_and_back():
+    x = normal(16, 16)
+    assert_close(autoshard(lambda x: jnp.fft.irfft2(jnp.fft.rfft2(x)))(x), x)

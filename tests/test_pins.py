@@ -127,3 +127,18 @@ def test_each_mesh_of_the_same_shape_gets_its_own_devices():
     for devices in (jax.devices()[:4], jax.devices()[4:]):
         with jax.set_mesh(jax.sharding.Mesh(devices, ("x",))):
             assert sharded(normal(8)).devices() == set(devices)
+
+
+def test_a_function_that_reads_shardings_off_types_sees_them():
+    def centre(x):
+        spec = jax.typeof(x).sharding.spec
+        return jax.shard_map(lambda v: v - v.mean(0), in_specs=spec, out_specs=P("x"))(x)
+
+    with jax.set_mesh(mesh(2, 4, axis_types=EXPLICIT)):
+        x = jax.device_put(normal(16, 8), P("x"))
+        assert_close(autoshard(centre)(x), jax.jit(centre)(x))
+
+
+def test_explicit_arguments_bring_their_mesh():
+    x = jax.device_put(normal(8, 8), on(mesh(2, 4, axis_types=EXPLICIT), "x"))
+    assert autoshard(jnp.tanh)(x).sharding.mesh == x.sharding.mesh

@@ -26,12 +26,12 @@ def annotate(
         if site := sites[op]:
             position = site.offset + operand
             site.op.operands[position] = annotator.follow(site.op.operands[position], chain)
-    for local in annotations.local_ops:
-        if site := sites[local.op]:
-            annotator.run_locally(site.op, local)
     for op, dims, spec in annotations.memory_orders:
         if site := sites[op]:
             annotator.run_locally(_keep_order(site.op.result, dims), LocalOp(op, (spec,), (spec,)))
+    for local in annotations.local_ops:
+        if site := sites[local.op]:
+            annotator.run_locally(site.op, local)
     run_passes(main.parent, "sdy-lift-inlined-meshes")
 
 

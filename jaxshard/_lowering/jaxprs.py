@@ -43,6 +43,10 @@ def named_meshes(jaxpr: Jaxpr) -> Iterator[AnyMesh]:
                     yield mesh
 
 
+def has_shard_map(jaxpr: Jaxpr) -> bool:
+    return any(equation.primitive.name == "shard_map" for equation in _equations(jaxpr))
+
+
 def has_ordered_effects(jaxpr: ClosedJaxpr) -> bool:
     """JAX's own registry of them is private, but it names them all alike."""
     return any(type(effect).__name__.startswith("Ordered") for effect in jaxpr.effects)

@@ -48,7 +48,7 @@ def annotations_of(decisions: Decisions) -> Annotations:
 
     # A scalar has one layout.
     constraints = [Constraint(*use, chain) for use, chain in sorted(chains.items()) if chain[0]]
-    orders = tuple(_memory_orders(decisions))
+    orders = (*_orders_of_updates(decisions), *_orders_of_ffts(decisions))
     return Annotations(
         graph.fingerprint,
         tuple(constraints),
@@ -58,7 +58,16 @@ def annotations_of(decisions: Decisions) -> Annotations:
     )
 
 
-def _memory_orders(decisions: Decisions) -> Iterator[MemoryOrder]:
+def _orders_of_ffts(decisions: Decisions) -> Iterator[MemoryOrder]:
+    """The CPU backend can run an FFT only row-major, but lets a collective give it another order."""
+    if decisions.pricing.network.hardware.platform not in ("tpu", "gpu"):
+        for index, op in enumerate(decisions.model.graph.ops):
+            if op.name == "fft":
+                spec = decisions.spec(decisions.model.grouping.origins[op.results[0]])
+                yield MemoryOrder(index, tuple(range(len(spec))), spec)
+
+
+def _orders_of_updates(decisions: Decisions) -> Iterator[MemoryOrder]:
     """Keeps an argument that is updated in place as it arrived. A TPU's compiler would otherwise
     copy all of it, there and back, to match the order of a small update."""
     model, pricing = decisions.model, decisions.pricing

@@ -21,7 +21,6 @@ class Call(NamedTuple):
     """Of the other `(args, kwargs)`, packed."""
     objects: list[Any]
     """Those to update in place."""
-    types: set[type]
 
     def with_statics(self, leaves: Iterable[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The whole call again, around `leaves`."""
@@ -129,8 +128,7 @@ class Convention:
         if not all(issubclass(kind, frameworks.TRACEABLE_TYPES) for kind in types):
             packed, objects = frameworks.pack(dynamic)
             leaves, tree = jax.tree.flatten(packed)
-            types = set(map(type, leaves))
-        return Call(statics, leaves, tree, objects, types)
+        return Call(statics, leaves, tree, objects)
 
     def jitted(self, args: tuple[Any, ...], kwargs: dict[str, Any], **options: Any) -> Any:
         """Plain `jax.jit` of the function, for packed arguments of this form."""

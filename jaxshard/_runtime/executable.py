@@ -7,6 +7,7 @@ from weakref import WeakValueDictionary
 
 import jax
 import numpy as np
+from jax.extend.core import jaxpr_as_fun
 from jax.sharding import NamedSharding
 
 from .._errors import warn
@@ -43,7 +44,14 @@ class Executable:
         if held != self._shardings:
             leaves = self._placed(leaves, held)
         args, kwargs = self._program.in_tree.unflatten(leaves)
-        result = self._compiled(*args, **kwargs)
+        try:
+            result = self._compiled(*args, **kwargs)
+        except Exception as error:
+            if type(error).__name__ != "InternalFloatingPointError":
+                raise
+            # Under `jax.debug_nans`, as `jit` does: run op by op, to raise at the one at fault.
+            jaxpr_as_fun(self._program.jaxpr)(*leaves)
+            raise FloatingPointError(f"{self._program.name} made an invalid value.") from error
         # Relabelling from Auto axes to the user's Explicit ones moves no data.
         return result if self._labels is None else jax.device_put(result, self._labels)
 

@@ -15,6 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 
+_TAG = "autoshard"
 ARRAY_TYPES = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct, jax.core.Tracer)
 TRACEABLE_TYPES = (*ARRAY_TYPES, bool, int, float, complex, jax.Ref)
 
@@ -54,6 +55,8 @@ class Outcome:
     """The state of the NNX variables that the function wrote to."""
     sources: tuple[int | None, ...] = field(default=(), metadata={"static": True})
     """For each leaf of `changes`, the leaf of the arguments that it replaces."""
+    graph: Any = field(default=None, metadata={"static": True})
+    """Set if NNX objects were returned or restructured. `changes` is then all of their state."""
 
 
 def object_types() -> tuple[type, ...]:
@@ -123,50 +126,107 @@ def unpacking(
 
     @functools.wraps(function)
     def unpacked(*args: Any, **kwargs: Any) -> Any:
+        positions = {id(x): i for i, x in enumerate(jax.tree.leaves(dynamic(args, kwargs)))}
         leaves, structure = _leaves(thaw((args, kwargs)), _Split)
         splits = [leaf for leaf in leaves if isinstance(leaf, _Split)]
         if not splits:
-            args, kwargs = thaw(args), thaw(kwargs)
-            return _outcome(function(*args, **kwargs))
-        nnx = sys.modules["flax.nnx"]
-        inputs = {id(leaf): i for i, leaf in enumerate(jax.tree.leaves(dynamic(args, kwargs)))}
-        state = nnx.State({s.position: s.state for s in splits if s.state is not None})
-        before = {path: jax.tree.leaves(value) for path, value in nnx.to_flat_state(state)}
-        objects = nnx.merge(splits[0].graph, state, copy=True)
-        args, kwargs = structure.unflatten(
-            objects[x.position] if isinstance(x, _Split) else x for x in leaves
-        )
-        result = function(*args, **kwargs)
+            result = function(*thaw(args), **thaw(kwargs))
+            packed, returned = _pack_result(result)
+            if not returned:
+                is_plain = len(jax.tree.leaves(packed)) == len(jax.tree.leaves(result))
+                return result if is_plain else Outcome(packed)
+            graph, state = sys.modules["flax.nnx"].split(returned)
+            return Outcome(_with_state(packed, state, 0), graph=graph)
 
-        changes, sources = [], list[int | None]()
-        for path, value in nnx.to_flat_state(nnx.state(objects)):
-            old, new = before.get(path, []), jax.tree.leaves(value)
-            if donates or list(map(id, old)) != list(map(id, new)):
-                changes.append((path, value))
-                sources += (
-                    [inputs.get(id(x)) for x in old] if len(old) == len(new) else [None] * len(new)
-                )
-        return Outcome(
-            _freeze(result, TRACEABLE_TYPES), nnx.from_flat_state(changes), tuple(sources)
-        )
+        def run(objects: list[Any]) -> Any:
+            args, kwargs = structure.unflatten(
+                objects[x.position] if isinstance(x, _Split) else x for x in leaves
+            )
+            return function(*args, **kwargs)
+
+        return _run_on_objects(run, splits, positions, donates)
 
     return unpacked
 
 
-def _outcome(result: Any) -> Any:
-    frozen = _freeze(result, TRACEABLE_TYPES)
-    return (
-        result if len(jax.tree.leaves(frozen)) == len(jax.tree.leaves(result)) else Outcome(frozen)
+def _run_on_objects(
+    run: Callable[[list[Any]], Any], splits: list[_Split], positions: dict[int, int], donates: bool
+) -> Outcome:
+    nnx = sys.modules["flax.nnx"]
+    state = nnx.State({split.position: split.state for split in splits if split.state is not None})
+    before = {path: jax.tree.leaves(value) for path, value in nnx.to_flat_state(state)}
+    with nnx.update_context(_TAG):
+        objects = _merge(*_split(nnx.merge(splits[0].graph, state, copy=True)), inner=True)
+        packed, returned = _pack_result(run(objects))
+        is_reshaped = bool(returned) or nnx.graphdef(objects) != splits[0].graph
+        graph, state = _split(objects + returned)
+        _merge(graph, state, inner=False)
+
+    # Returning what has not changed would copy it.
+    changes, sources = [], list[int | None]()
+    for path, value in nnx.to_flat_state(state):
+        old, new = before.get(path, []), jax.tree.leaves(value)
+        is_needed = is_reshaped or donates or list(map(id, old)) != list(map(id, new))
+        if path[0] < len(objects) and is_needed:
+            changes.append((path, value))
+            sources += [positions.get(id(x)) for x in old if len(old) == len(new)] or [None] * len(
+                new
+            )
+    result = _with_state(packed, state, len(objects))
+    return Outcome(
+        result, nnx.from_flat_state(changes), tuple(sources), graph if is_reshaped else None
     )
+
+
+def _split(objects: list[Any]) -> tuple[Any, Any]:
+    with sys.modules["flax.nnx"].split_context(_TAG) as context:
+        return context.split(objects)
+
+
+def _merge(graph: Any, state: Any, inner: bool) -> list[Any]:
+    with sys.modules["flax.nnx"].merge_context(_TAG, inner) as context:
+        return context.merge(graph, state)
+
+
+def _pack_result(result: Any) -> tuple[Any, list[Any]]:
+    """Leaves a place for the state of each NNX object. Outside a module, only text may be static:
+    anything else could hold on to a tracer."""
+    types, modules = _nnx_types(), _equinox_types()
+    leaves, structure = _leaves(result, *types, *modules)
+    objects = []
+    for position, leaf in enumerate(leaves):
+        if isinstance(leaf, types):
+            leaves[position] = _Split(None, len(objects), None)
+            objects.append(leaf)
+        elif isinstance(leaf, (str, *modules)):
+            leaves[position] = _freeze(leaf, TRACEABLE_TYPES)
+    return structure.unflatten(leaves), objects
+
+
+def _with_state(packed: Any, state: Any, offset: int) -> Any:
+    def filled(split: _Split) -> _Split:
+        return _Split(state.get(offset + split.position), offset + split.position, None)
+
+    leaves, structure = _leaves(packed, _Split)
+    return structure.unflatten(filled(x) if isinstance(x, _Split) else x for x in leaves)
 
 
 def finish(outcome: Any, objects: list[Any]) -> Any:
     """The function's own result. Changes to `objects` are made on the way."""
     if not isinstance(outcome, Outcome):
         return outcome
-    for position, state in (outcome.changes or {}).items():
-        sys.modules["flax.nnx"].update(objects[position], state)
-    return thaw(outcome.result)
+    states = dict(outcome.changes or {})
+    if outcome.graph is None:
+        for position, state in states.items():
+            sys.modules["flax.nnx"].update(objects[position], state)
+        return thaw(outcome.result)
+    nnx = sys.modules["flax.nnx"]
+    leaves, structure = _leaves(thaw(outcome.result), _Split)
+    states |= {x.position: x.state for x in leaves if isinstance(x, _Split) and x.state is not None}
+    with nnx.update_context(_TAG):
+        _merge(*_split(objects), inner=True)
+        merged = _merge(outcome.graph, nnx.State(states), inner=False)
+    return structure.unflatten(merged[x.position] if isinstance(x, _Split) else x for x in leaves)
 
 
 def as_given(packed: Any) -> Any:

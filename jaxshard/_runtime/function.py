@@ -20,6 +20,7 @@ from .calls import Call, Convention, abstract
 from .options import Options, parse_options
 from .specialization import Specialization
 from .specialize import specialize
+from .tracing import UsesRefError, explicit_mesh_of
 from .verify import Verification, verify
 
 PlanSource = Plan | str | os.PathLike[str]
@@ -27,6 +28,11 @@ PlanSource = Plan | str | os.PathLike[str]
 # JAX traces this again whenever anything that affects tracing has changed: a config option, or a
 # user's context. So the jaxpr that it has cached stands for all of those.
 _CONTEXT_PROBE = jax.jit(lambda: None)
+
+_TRANSFORMED = (
+    "It is called inside jit, grad, vmap or another transformation. "
+    "Apply autoshard to the outermost function."
+)
 
 
 class ShardedFunction:
@@ -41,34 +47,43 @@ class ShardedFunction:
         self._runners: dict[Hashable, Callable[[list[Any]], Any]] = {}
         self._warned: set[str] = set()
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             return self._convention.function(*args, **kwargs)
         call = self._convention.parse(args, kwargs)
-        if reason := _unplannable(call):
-            return self._call_plain_jit(call, reason)
+        if get_opaque_trace_state() != _eager_state():
+            return self._call_plain_jit(call, _TRANSFORMED)
         types = [x.aval if hasattr(x, "aval") else jax.typeof(x) for x in call.leaves]
         key = _key(call, types), _first_mesh(call)
         runner = _lookup(self._runners, key)
         if runner is None:
-            with self._lock:
-                runner = self._runners[key] = self._present(call).executable
+            try:
+                with self._lock:
+                    runner = self._runners[key] = self._present(call).executable
+            except UsesRefError as error:
+                return self._call_plain_jit(call, str(error))
         return frameworks.finish(runner(call.leaves), call.objects)
 
-    def plan(self, *args: Any, **kwargs: Any) -> Plan:
+    def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """The plan for these arrays or `ShapeDtypeStruct`s. Allocates and runs nothing."""
         return self._specialization(self._convention.parse(args, kwargs)).plan
 
-    def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+    def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         """A lowering with the plan in it."""
         with self._lock:
             return self._specialization(self._convention.parse(args, kwargs)).lowered
 
-    def verify(self, *args: Any, **kwargs: Any) -> Verification:
+    def verify(self, /, *args: Any, **kwargs: Any) -> Verification:
         """Compiles, and reports predicted against compiled collectives and memory."""
         with self._lock:
             specialization = self._present(self._convention.parse(args, kwargs))
             return verify(specialization.plan, specialization.compiled)
+
+    def clear_cache(self) -> None:
+        """Forgets every trace, plan and executable."""
+        with self._lock:
+            self._convention = Convention(self._convention.function, self._options.convention)
+            self._specializations, self._runners = {}, {}
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else _Method(self, instance)
@@ -85,7 +100,7 @@ class ShardedFunction:
                 plain_key
             )
             if found is None:
-                mesh = self._options.mesh or ambient_mesh()
+                mesh = self._options.mesh or ambient_mesh() or explicit_mesh_of(call)
                 found = specialize(self._convention, call, self._options, mesh, rehearse)
                 self._specializations[typed_key if found.program.is_explicit else plain_key] = found
             return found
@@ -107,7 +122,7 @@ class ShardedFunction:
 
     def _call_plain_jit(self, call: Call, reason: str) -> Any:
         name = self._convention.function_name
-        self._warn_once(f"{name} runs under plain jax.jit, with no plan, because {reason}")
+        self._warn_once(f"{name} runs under plain jax.jit, with no plan. {reason}")
         args, kwargs = call.with_statics(call.leaves)
         pins = {
             k: v for k, v in self._options.jit.items() if k in ("in_shardings", "out_shardings")
@@ -131,7 +146,7 @@ class _Method:
         self.lower = functools.partial(function.lower, instance)
         self.verify = functools.partial(function.verify, instance)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._call(*args, **kwargs)
 
 
@@ -160,17 +175,6 @@ def _lookup(cache: Mapping[Hashable, Any], key: Hashable) -> Any:
 def _eager_state() -> object:
     with jax.ensure_compile_time_eval():
         return get_opaque_trace_state()
-
-
-def _unplannable(call: Call) -> str | None:
-    if get_opaque_trace_state() != _eager_state():
-        return (
-            "it is called inside jit, grad, vmap or another transformation. "
-            "Apply autoshard to the outermost function."
-        )
-    if any(issubclass(kind, jax.Ref) for kind in call.types):
-        return "it takes a Ref. Pass the array, donate it and return its new value."
-    return None
 
 
 @overload

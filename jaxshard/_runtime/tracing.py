@@ -1,6 +1,6 @@
 """Traces a call into a `Program`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,14 +8,23 @@ import jax
 from jax.extend.core import ClosedJaxpr
 from jax.sharding import NamedSharding
 
+from .._errors import PlanError
 from .._lowering.carried import infer_carried, stated_carried
-from .._lowering.jaxprs import check_size, named_meshes, without_dead_code
+from .._lowering.jaxprs import check_size, has_shard_map, named_meshes, without_dead_code
 from .._lowering.pins import common_mesh, pinned, spread
 from .._lowering.program import Leaf, Program
 from .._lowering.shardings import AnyMesh, auto_twin, mesh_context
 from .calls import Call, Convention, abstract
 from .frameworks import Outcome
 from .options import Options
+
+
+class UsesRefError(PlanError):
+    def __init__(self, how: str) -> None:
+        super().__init__(
+            f"The function {how} a Ref, which cannot be resharded. Pass the array, donate it and "
+            "return its new value."
+        )
 
 
 def trace(convention: Convention, call: Call, options: Options, mesh: AnyMesh | None) -> Program:
@@ -75,30 +84,44 @@ def trace(convention: Convention, call: Call, options: Options, mesh: AnyMesh | 
     return reconciled(program)
 
 
+def explicit_mesh_of(call: Call) -> AnyMesh | None:
+    """The mesh that is part of the arguments' types, if there is one."""
+    held = (getattr(leaf, "sharding", None) for leaf in call.leaves)
+    return common_mesh(
+        [s.mesh for s in held if isinstance(s, NamedSharding) and s.mesh.explicit_axes]
+    )
+
+
 def _trace(convention: Convention, call: Call, mesh: AnyMesh | None) -> tuple[Any, AnyMesh | None]:
-    """Leaves shardings out of the types, for the planner to choose; unless the function needs them
-    there, as with `out_sharding=`. Then it also returns the Explicit mesh that they are on."""
-    typed = [jax.typeof(leaf).sharding.mesh for leaf in call.leaves] + [mesh]
-    explicit = [m for m in typed if m is not None and not m.empty and m.explicit_axes]
+    """Leaves shardings out of the types, for the planner to choose; unless the function may depend
+    on them there. Then it also returns the Explicit mesh that they are on."""
+
+    def trace_with(leaves: Iterable[Any], context: AnyMesh | None) -> Any:
+        args, kwargs = call.with_statics(leaves)
+        with mesh_context(context):
+            return convention.jitted(args, kwargs).trace(*args, **kwargs)
+
+    if any(isinstance(leaf, jax.Ref) for leaf in call.leaves):
+        raise UsesRefError("takes")
+    typed_mesh = explicit_mesh_of(call)
+    explicit = [m for m in (typed_mesh, mesh) if m is not None and m.explicit_axes]
     try:
-        args, kwargs = call.with_statics(map(abstract, call.leaves))
-        with mesh_context(mesh and auto_twin(mesh)):
-            traced = convention.jitted(args, kwargs).trace(*args, **kwargs)
-        jaxpr = traced.jaxpr
-        avals = [*jaxpr.out_avals, *(var.aval for var in jaxpr.jaxpr.constvars)]
-        meshes = [aval.sharding.mesh for aval in avals if hasattr(aval, "sharding")]
-        if not (leaked := [m for m in meshes if m.explicit_axes]):
-            return traced, None
-        explicit += leaked
-    except Exception:
+        traced = trace_with(map(abstract, call.leaves), mesh and auto_twin(mesh))
+    except Exception:  # as from `out_sharding=`
         if not explicit:
             raise
-    held = [getattr(x, "sharding", None) for x in call.leaves]
-    concrete = [s.mesh for s in held if isinstance(s, NamedSharding) and s.mesh.explicit_axes]
-    mesh = common_mesh([*concrete, *([mesh] if mesh else []), *explicit])
-    args, kwargs = call.with_statics(call.leaves)
-    with mesh_context(mesh):
-        return convention.jitted(args, kwargs).trace(*args, **kwargs), mesh
+    else:
+        if any(isinstance(const, jax.Ref) for const in traced.jaxpr.consts):
+            raise UsesRefError("closes over")
+        avals = [*traced.jaxpr.out_avals, *(var.aval for var in traced.jaxpr.jaxpr.constvars)]
+        meshes = [aval.sharding.mesh for aval in avals if hasattr(aval, "sharding")]
+        leaked = [m for m in meshes if m.explicit_axes]
+        # A `shard_map` may have taken its specs from the types of its arguments.
+        if not leaked and not (typed_mesh and has_shard_map(traced.jaxpr.jaxpr)):
+            return traced, None
+        explicit += leaked
+    mesh = common_mesh([*([mesh] if mesh else []), *explicit])
+    return trace_with(call.leaves, mesh), mesh
 
 
 def _arguments(
