@@ -109,7 +109,7 @@ def run_python(*arguments, **options):
         cwd=ROOT,
         capture_output=True,
         text=True,
-        timeout=300,
+        timeout=150,
         **options,
     )
     assert done.returncode == 0, done.stderr

@@ -44,7 +44,8 @@ def test_matches_jit_over_three_steps_and_is_really_sharded(name):
     assert plan.stages[0].compute_seconds < alone.plan(*args).step_seconds / 3
     assert step.verify(*args).compiled_collective_bytes
     for argnum, value in zip(work.donate_argnums, got[0]):
-        assert jax.tree.map(lambda x: x.sharding, value) == plan.in_shardings[argnum]
+        held = [x.sharding for x in jax.tree.leaves(value)]
+        assert held == jax.tree.leaves(plan.in_shardings[argnum])
 
 
 @pytest.mark.parametrize("name", ["mlp_train", "llama_train", "llama_decode"])

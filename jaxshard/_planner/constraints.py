@@ -59,7 +59,7 @@ def annotations_of(decisions: Decisions) -> Annotations:
 
 
 def _orders_of_ffts(decisions: Decisions) -> Iterator[MemoryOrder]:
-    """The CPU backend can run an FFT only row-major, but lets a collective give it another order."""
+    """The CPU backend runs an FFT only row-major, but lets a collective give it another order."""
     if decisions.pricing.network.hardware.platform not in ("tpu", "gpu"):
         for index, op in enumerate(decisions.model.graph.ops):
             if op.name == "fft":

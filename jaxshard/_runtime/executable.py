@@ -7,7 +7,6 @@ from weakref import WeakValueDictionary
 
 import jax
 import numpy as np
-from jax.extend.core import jaxpr_as_fun
 from jax.sharding import NamedSharding
 
 from .._errors import warn
@@ -49,8 +48,8 @@ class Executable:
         except Exception as error:
             if type(error).__name__ != "InternalFloatingPointError":
                 raise
-            # Under `jax.debug_nans`, as `jit` does: run op by op, to raise at the one at fault.
-            jaxpr_as_fun(self._program.jaxpr)(*leaves)
+            # Under `jax.debug_nans`: run op by op, as `jit` does, to raise at the one at fault.
+            jax.core.eval_jaxpr(self._program.jaxpr.jaxpr, self._program.jaxpr.consts, *leaves)
             raise FloatingPointError(f"{self._program.name} made an invalid value.") from error
         # Relabelling from Auto axes to the user's Explicit ones moves no data.
         return result if self._labels is None else jax.device_put(result, self._labels)

@@ -52,21 +52,23 @@ def agree_on_plan(make_plan: Callable[[], Plan], devices: Sequence[Device] | Non
     # Compile-only devices belong to processes that do not exist.
     if devices is None or len(processes) == 1 or not set(devices) <= set(jax.devices()):
         return make_plan()
-    if jax.process_index() != processes[0]:
-        message = json.loads(_broadcast(b"", devices, is_sender=False))
-        if "plan" in message:
-            return storage.loads(message["plan"], f"The plan from process {processes[0]}")
-        if message["minimum_bytes"] is not None:
-            raise MemoryBudgetError(message["error"], message["minimum_bytes"])
-        raise RuntimeError(f"Planning failed in process {processes[0]}: {message['error']}")
-    try:
-        plan = make_plan()
-    except Exception as error:  # The others must not wait for ever.
-        failure = {"error": str(error), "minimum_bytes": getattr(error, "minimum_bytes", None)}
-        _broadcast(json.dumps(failure).encode(), devices, is_sender=True)
-        raise
-    _broadcast(json.dumps({"plan": storage.dumps(plan)}).encode(), devices, is_sender=True)
-    return plan
+    report: dict[str, Any] = {}
+    is_planner, failure = jax.process_index() == processes[0], None
+    if is_planner:
+        try:
+            report = {"plan": storage.dumps(make_plan())}
+        except Exception as error:  # The others must not wait for ever.
+            failure, minimum = error, getattr(error, "minimum_bytes", None)
+            report = {"error": str(error), "minimum_bytes": minimum}
+    # All must send from this one line: programs that differ in their tracebacks do not meet.
+    report = json.loads(_broadcast(json.dumps(report).encode(), devices, is_planner))
+    if "plan" in report:
+        return storage.loads(report["plan"], f"The plan from process {processes[0]}")
+    if failure is not None:
+        raise failure
+    if report["minimum_bytes"] is not None:
+        raise MemoryBudgetError(report["error"], report["minimum_bytes"])
+    raise RuntimeError(f"Planning failed in process {processes[0]}: {report['error']}")
 
 
 def _broadcast(content: bytes, devices: Sequence[Device], is_sender: bool) -> bytes:
@@ -78,8 +80,9 @@ def _broadcast(content: bytes, devices: Sequence[Device], is_sender: bool) -> by
         rows = jax.make_array_from_callback(
             (mesh.size, len(row)), NamedSharding(mesh, PartitionSpec("device")), lambda _: mine
         )
+        whole = NamedSharding(mesh, PartitionSpec())
         with jax.set_mesh(mesh):
-            shared = jax.jit(lambda x: jnp.max(x, axis=0), out_shardings=PartitionSpec())(rows)
+            shared = jax.jit(lambda x: jnp.max(x, axis=0), out_shardings=whole)(rows)
         return np.asarray(shared.addressable_data(0))
 
     (length,) = share(np.array([len(content)], dtype=np.int32))
