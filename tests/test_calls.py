@@ -1,6 +1,7 @@
 """The decorated function behaves as a jitted one does."""
 
 import functools
+import importlib
 import os
 import signal
 import threading
@@ -17,6 +18,7 @@ from jax.sharding import PartitionSpec as P
 import jaxshard
 from jaxshard._runtime import specialize
 from jaxshard._solver import ilp
+from jaxshard._solver.limits import Limits
 
 from .support import (
     EAGER,
@@ -32,6 +34,7 @@ from .support import (
     run_python,
     shaped,
 )
+from .test_solver import random_problem
 
 autoshard = functools.partial(jaxshard.autoshard, hardware=EAGER)
 
@@ -267,21 +270,20 @@ def test_first_calls_from_several_threads_plan_once(plannings):
 
 
 def test_ctrl_c_during_a_solve_returns_at_once_and_leaves_the_function_usable(monkeypatch):
-    def endless(*args):
-        # Stands for HiGHS, which does not return to Python until it is done.
-        def work():
-            os.kill(os.getpid(), signal.SIGINT)
-            released.wait(30)
+    def hard_solve(*args, **options):
+        """Keeps HiGHS busy for several seconds, and interrupts it after one."""
+        costs = random_problem(0, nodes=25, most_choices=12, density=1).costs
+        program = ilp.IntegerProgram(costs, [np.arange(len(table)) for table in costs.nodes])
+        interrupts.append(time.monotonic() + 1)
+        threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
+        program.solve(Limits(deadline=time.monotonic() + 6, tolerance=0, branches=10**6))
 
-        ilp._interruptibly(work)
-
-    step, released = autoshard(mlp_step), threading.Event()
+    importlib.import_module("cvxpy")
+    step, interrupts = autoshard(mlp_step), []
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("jaxshard._planner.search.solve", lambda *args, **options: endless())
-        start = time.monotonic()
+        patch.setattr("jaxshard._planner.search.solve", hard_solve)
         step(*mlp_args())
-    assert time.monotonic() - start < 15
-    released.set()
+    assert time.monotonic() - interrupts[0] < 2
     assert_close(step(*mlp_args()), mlp_step(*mlp_args()))
 
 
