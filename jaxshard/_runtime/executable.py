@@ -32,6 +32,7 @@ class Executable:
         self._compiled, self._program = compiled, program
         inner_mesh = mesh if program.is_explicit else auto_twin(mesh)
         self._shardings = shardings(inner_mesh, program.arguments, in_specs)
+        self._accepted: list[Any] = self._shardings
         self._labels = None
         if inner_mesh is not mesh:
             self._labels = program.out_tree.unflatten(shardings(mesh, program.results, out_specs))
@@ -40,7 +41,9 @@ class Executable:
 
     def __call__(self, leaves: list[Any]) -> Any:
         held = [getattr(leaf, "sharding", None) for leaf in leaves]
-        if held != self._shardings:
+        if held == self._accepted:
+            self._accepted = held  # The same objects will come again, and compare at once.
+        else:
             leaves = self._placed(leaves, held)
         args, kwargs = self._program.in_tree.unflatten(leaves)
         try:

@@ -193,7 +193,7 @@ def _pack_result(result: Any) -> tuple[Any, list[Any]]:
     anything else could hold on to a tracer."""
     types, modules = _nnx_types(), _equinox_types()
     leaves, structure = _leaves(result, *types, *modules)
-    objects = []
+    objects: list[Any] = []
     for position, leaf in enumerate(leaves):
         if isinstance(leaf, types):
             leaves[position] = _Split(None, len(objects), None)

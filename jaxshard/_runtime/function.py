@@ -53,7 +53,7 @@ class ShardedFunction:
         call = self._convention.parse(args, kwargs)
         if get_opaque_trace_state() != _eager_state():
             return self._call_plain_jit(call, _TRANSFORMED)
-        types = [x.aval if hasattr(x, "aval") else jax.typeof(x) for x in call.leaves]
+        types = [getattr(leaf, "aval", None) or jax.typeof(leaf) for leaf in call.leaves]
         key = _key(call, types), _first_mesh(call)
         runner = _lookup(self._runners, key)
         if runner is None:
