@@ -364,3 +364,10 @@ def test_clear_cache_traces_again():
     scale[0] = 2
     scaled.clear_cache()
     assert scaled(np.ones(8))[0] == 2
+
+
+def test_an_argument_that_was_in_place_at_first_is_still_moved_later():
+    rows, columns = on(mesh(8), "x"), on(mesh(8), None, "x")
+    double = autoshard(lambda x: 2 * x, in_shardings=rows, donate_argnums=0)
+    for sharding in (rows, columns, rows):
+        assert_close(double(jax.device_put(normal(8, 8), sharding)), 2 * normal(8, 8))

@@ -1,7 +1,7 @@
 """Runs a compiled plan, first moving any argument that is not where the plan wants it."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -32,19 +32,27 @@ class Executable:
         self._compiled, self._program = compiled, program
         inner_mesh = mesh if program.is_explicit else auto_twin(mesh)
         self._shardings = shardings(inner_mesh, program.arguments, in_specs)
-        self._accepted: list[Any] = self._shardings
         self._labels = None
         if inner_mesh is not mesh:
             self._labels = program.out_tree.unflatten(shardings(mesh, program.results, out_specs))
         self._last_moved: WeakValueDictionary[int, Any] = WeakValueDictionary()
         self._moves: Counter[str] = Counter()
 
-    def __call__(self, leaves: list[Any]) -> Any:
-        held = [getattr(leaf, "sharding", None) for leaf in leaves]
-        if held == self._accepted:
-            self._accepted = held  # The same objects will come again, and compare at once.
-        else:
-            leaves = self._placed(leaves, held)
+    def runner(self, leaves: list[Any]) -> Callable[[list[Any]], Any]:
+        """The way to run arguments of the types of `leaves`."""
+        is_placed = all(getattr(x, "sharding", None) == s for x, s in zip(leaves, self._shardings))
+        return self._run_if_placed if is_placed else self._place_and_run
+
+    def _run_if_placed(self, leaves: list[Any]) -> Any:
+        """JAX checks shardings faster than Python can, and before it runs or donates anything."""
+        try:
+            return self._run(leaves)
+        except ValueError as error:
+            if "sharding" not in str(error) and "devices" not in str(error):
+                raise
+        return self._place_and_run(leaves)
+
+    def _run(self, leaves: list[Any]) -> Any:
         args, kwargs = self._program.in_tree.unflatten(leaves)
         try:
             result = self._compiled(*args, **kwargs)
@@ -57,14 +65,16 @@ class Executable:
         # Relabelling from Auto axes to the user's Explicit ones moves no data.
         return result if self._labels is None else jax.device_put(result, self._labels)
 
-    def _placed(self, leaves: list[Any], held: list[Any]) -> list[Any]:
+    def _place_and_run(self, leaves: list[Any]) -> Any:
+        held = [getattr(leaf, "sharding", None) for leaf in leaves]
         strays = [i for i, (now, wanted) in enumerate(zip(held, self._shardings)) if now != wanted]
         self._watch({i: leaves[i] for i in strays})
-        moved = jax.device_put([leaves[i] for i in strays], [self._shardings[i] for i in strays])
+        targets = [self._shardings[i] for i in strays]
+        moved = jax.device_put([leaves[i] for i in strays], targets) if strays else []
         placed = list(leaves)
         for position, array in zip(strays, moved):
             placed[position] = array
-        return placed
+        return self._run(placed)
 
     def _watch(self, strays: dict[int, Any]) -> None:
         """A new batch has to be placed. The same array again, or one that another function left

@@ -59,7 +59,7 @@ class ShardedFunction:
         if runner is None:
             try:
                 with self._lock:
-                    runner = self._runners[key] = self._present(call).executable
+                    runner = self._runners[key] = self._present(call).executable.runner(call.leaves)
             except UsesRefError as error:
                 return self._call_plain_jit(call, str(error))
         return frameworks.finish(runner(call.leaves), call.objects)

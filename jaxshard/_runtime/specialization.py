@@ -1,9 +1,7 @@
 """A function with its plan for one signature, and the lowering and executable that follow."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import jax
 
@@ -55,7 +53,7 @@ class Specialization:
         return compile_annotated(self.lowered)
 
     @functools.cached_property
-    def executable(self) -> Callable[[list[Any]], Any]:
+    def executable(self) -> Executable:
         plan, compiled = self.plan, self.compiled
         if compiled.memory_analysis() and (peak := peak_bytes(compiled)) > plan.memory_budget:
             warn(
