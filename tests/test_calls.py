@@ -279,6 +279,7 @@ def test_ctrl_c_during_a_solve_returns_at_once_and_leaves_the_function_usable(mo
         program.solve(Limits(deadline=time.monotonic() + 6, tolerance=0, branches=10**6))
 
     importlib.import_module("cvxpy")
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     step, interrupts = autoshard(mlp_step), []
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr("jaxshard._planner.search.solve", hard_solve)
