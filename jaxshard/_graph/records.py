@@ -168,6 +168,10 @@ class Graph:
                 users[value].append(index)
         return users
 
+    def overwritten(self) -> set[int]:
+        """The carries and slots that something is stored into."""
+        return {op.operands[1] for op in self.ops if op.kind is Kind.STORE}
+
     def producers(self) -> list[int]:
         """The op that defines each value."""
         return [index for index, op in enumerate(self.ops) for _ in op.results]

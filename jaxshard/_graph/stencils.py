@@ -80,9 +80,9 @@ def _halo(op: Op, before: int, after: int, extent: int, pieces: set[int]) -> int
 def _is_roll(graph: Graph, op: Op, producers: list[int]) -> bool:
     """Whether `op` joins two slices of one array, one of them thin, into an array of its shape."""
     slices = [graph.ops[producers[value]] for value in op.operands]
-    if [piece.name for piece in slices] != ["slice"] * 2 or slices[0].operands != slices[
-        1
-    ].operands:
+    if [piece.name for piece in slices] != ["slice", "slice"]:
+        return False
+    if slices[0].operands != slices[1].operands:
         return False
     whole = graph.tensors[slices[0].operands[0]]
     thinnest = min(graph.tensors[value].bytes for value in op.operands)

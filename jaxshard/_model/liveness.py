@@ -63,7 +63,7 @@ class _Liveness:
         self.loop_ends = self._loop_ends()
         self.last_read = self._last_reads()
         self.donated = {argument.value for argument in graph.arguments if argument.donated}
-        self.overwritten = {op.operands[1] for op in graph.ops if op.kind is Kind.STORE}
+        self.overwritten = graph.overwritten()
         self.owner = list(range(len(graph.tensors)))
         """The first value to occupy each value's buffer."""
         self.held_until = list(self.last_read)

@@ -41,7 +41,7 @@ def _unscattered_sums(grouping: Grouping, fusion: Fusion, producers: list[int]) 
 
 def _hoisted_casts(graph: Graph, grouping: Grouping) -> Iterator[Buffer]:
     """A loop that narrows each slice of a stack has the whole stack narrowed before it starts."""
-    overwritten = {op.operands[1] for op in graph.ops if op.kind is Kind.STORE}
+    overwritten = graph.overwritten()
     producers = graph.producers()
     for region in graph.regions:
         stacks: dict[int, int] = {}

@@ -169,9 +169,8 @@ def _run_on_objects(
         is_needed = is_reshaped or donates or list(map(id, old)) != list(map(id, new))
         if path[0] < len(objects) and is_needed:
             changes.append((path, value))
-            sources += [positions.get(id(x)) for x in old if len(old) == len(new)] or [None] * len(
-                new
-            )
+            is_same_form = len(old) == len(new)
+            sources += [positions.get(id(x)) for x in old] if is_same_form else [None] * len(new)
     result = _with_state(packed, state, len(objects))
     return Outcome(
         result, nnx.from_flat_state(changes), tuple(sources), graph if is_reshaped else None
