@@ -8,6 +8,7 @@ from ._plan.records import Collective, PlannedArray, Stage
 from ._runtime.function import ShardedFunction, autoshard
 from ._runtime.hosts import global_batch
 from ._runtime.verify import Verification
+from ._schedule.placement import Placement
 
 __version__ = "0.1.0"
 
@@ -15,6 +16,7 @@ __all__ = [
     "Collective",
     "Hardware",
     "MemoryBudgetError",
+    "Placement",
     "Plan",
     "PlanError",
     "PlannedArray",

@@ -1,0 +1,4 @@
+"""Pipelines as plain numbers: the order of tasks, their timing, and where to cut.
+
+tasks ─► simulate ─► cuts
+"""

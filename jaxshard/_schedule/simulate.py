@@ -1,0 +1,112 @@
+"""Plays a schedule through. A transfer delays its receiver, but occupies neither end."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from .tasks import Phase, Schedule, prerequisite
+
+
+class Timing(NamedTuple):
+    work: np.ndarray
+    """The seconds of a task, by chunk and phase."""
+    transfers: np.ndarray
+    """The seconds from each chunk to the next, or back."""
+
+    def flat(self) -> np.ndarray:
+        return np.concatenate([self.work.ravel(), self.transfers])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bubble:
+    """Idle and wasted time over the mean stage's useful work, by cause.
+
+    Attributes:
+        ideal: What the schedule loses even with equal stages and free transfers.
+        imbalance: What unequal stages add to that.
+        transfer: What sending activations adds.
+        recompute: What running forward passes again adds.
+    """
+
+    ideal: float
+    imbalance: float
+    transfer: float
+    recompute: float
+
+    @property
+    def total(self) -> float:
+        return self.ideal + self.imbalance + self.transfer + self.recompute
+
+
+class _Wait(NamedTuple):
+    """A task, by positions in the task list and in `Timing.flat`. -1 stands for none."""
+
+    work: int
+    previous: int
+    prerequisite: int
+    transfer: int
+
+
+class Simulation:
+    def __init__(self, schedule: Schedule, timing: Timing) -> None:
+        self._schedule, self._waits = schedule, _waits(schedule)
+        self._seconds = seconds = [*timing.flat().tolist(), 0.0]
+        self.starts: list[float] = []
+        self.ends = ends = [0.0] * (len(self._waits) + 1)
+        for index, (work, previous, needed, transfer) in enumerate(self._waits):
+            self.starts.append(start := max(ends[previous], ends[needed] + seconds[transfer]))
+            ends[index] = start + seconds[work]
+
+    @property
+    def seconds(self) -> float:
+        """From the first task's start to the last one's end."""
+        return max(self.ends)
+
+    @property
+    def period(self) -> float:
+        """The longest that one stage is tied up. It is less than `seconds` only if no stage both
+        starts first and ends last."""
+        firsts: dict[int, float] = {}
+        return max(
+            end - firsts.setdefault(self._schedule.route[task.chunk], start)
+            for task, start, end in zip(self._schedule.tasks, self.starts, self.ends)
+        )
+
+    def critical_path(self) -> np.ndarray:
+        """How often each entry of `Timing.flat` occurs on a chain of waits that spans the step."""
+        counts, index = [0] * len(self._seconds), self.ends.index(self.seconds)
+        while index >= 0:
+            work, previous, needed, transfer = self._waits[index]
+            counts[work] += 1
+            is_queued = previous >= 0 and self.ends[previous] == self.starts[index]
+            counts[transfer] += not is_queued
+            index = previous if is_queued else needed
+        return np.array(counts[:-1])
+
+
+def bubble_of(schedule: Schedule, timing: Timing, useful_work: np.ndarray) -> Bubble:
+    """Adds one cause after another. `useful_work` is `timing.work` with nothing recomputed."""
+    useful = useful_work.sum() * schedule.microbatches / schedule.stage_count
+    even, free = np.broadcast_to(useful_work.mean(axis=0), useful_work.shape), 0 * timing.transfers
+    timings = Timing(even, free), Timing(useful_work, free), timing._replace(work=useful_work)
+    periods: Sequence[float] = [Simulation(schedule, t).period for t in (*timings, timing)]
+    ideal, imbalance, transfer, recompute = (np.diff([useful, *periods]) / (useful or 1)).tolist()
+    return Bubble(ideal=ideal, imbalance=imbalance, transfer=transfer, recompute=recompute)
+
+
+@functools.lru_cache(maxsize=32)
+def _waits(schedule: Schedule) -> list[_Wait]:
+    chunks = len(schedule.route)
+    positions = {task: index for index, task in enumerate(schedule.tasks)}
+    latest, waits = [-1] * schedule.stage_count, []
+    for index, task in enumerate(schedule.tasks):
+        stage, needed, transfer = schedule.route[task.chunk], prerequisite(task, chunks), -1
+        if needed is not None and needed.chunk != task.chunk:
+            transfer = chunks * len(Phase) + min(needed.chunk, task.chunk)
+        work = task.chunk * len(Phase) + task.phase
+        waits.append(_Wait(work, latest[stage], positions[needed] if needed else -1, transfer))
+        latest[stage] = index
+    return waits
