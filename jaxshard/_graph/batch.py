@@ -16,7 +16,7 @@ _KEPT_SHARE = 0.6
 def batch_arguments(graph: Graph) -> list[int]:
     """The values of the arguments that have a batch dimension, and are not carried state."""
     dimensions, carried = batch_dimensions(graph), _carried(graph)
-    values = (argument.value for argument in graph.arguments)
+    values = (argument.value for argument in graph.arguments if argument.copies)
     return [value for value in values if dimensions[value] is not None and value not in carried]
 
 

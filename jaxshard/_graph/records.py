@@ -96,7 +96,7 @@ class Rule(NamedTuple):
 class Kind(enum.IntEnum):
     """The families of ops that behave alike in fusion, time and memory."""
 
-    ARGUMENT = enum.auto()
+    ARGUMENT = enum.auto()  # laid out as its operand, if it has one
     CONSTANT = enum.auto()  # can be made in any layout at no cost: a splat, an iota
     LITERAL = enum.auto()  # a table stored in the program
     ELEMENTWISE = enum.auto()
@@ -129,7 +129,9 @@ class Op(NamedTuple):
 
     @property
     def reads(self) -> tuple[int, ...]:
-        """The operands, but for one that it only writes to."""
+        """The operands, but for one that it only writes to or takes its layout from."""
+        if self.kind is Kind.ARGUMENT:
+            return ()
         return self.operands[:1] if self.kind in (Kind.STORE, Kind.RESULT) else self.operands
 
 
@@ -145,6 +147,8 @@ class Argument(NamedTuple):
     path: str
     value: int
     donated: bool
+    copies: float = 1
+    """How many such arrays are held."""
 
 
 @dataclass(frozen=True)

@@ -45,17 +45,21 @@ def write_annotations(
         main = normalize(module)
         graph, sites = read(main, program)
         if graph.fingerprint != annotations.fingerprint:
-            raise PlanError(
-                f"The plan is for another program than {program.name}: the arguments match, but "
-                "the operations differ. The code, the platform or the version of JAX has changed. "
-                "Pass the plan as like= in place of plan=, to keep its mesh and its arguments' "
-                "shardings and plan the rest again."
-            )
+            raise another_program(program.name)
         if mesh.size > 1:
             annotate(main, sites, annotations, dict(mesh.shape))
         name = ir.StringAttr(module.attributes["sym_name"]).value.removeprefix("jit_")
         module.attributes["sym_name"] = ir.StringAttr.get(_MODULE_PREFIX + name)
     _check_is_live(ir.StringAttr(_module(lowered).attributes["sym_name"]).value)
+
+
+def another_program(name: str) -> PlanError:
+    return PlanError(
+        f"The plan is for another program than {name}: the arguments match, but "
+        "the operations differ. The code, the platform or the version of JAX has changed. "
+        "Pass the plan as like= in place of plan=, to keep its mesh and its arguments' "
+        "shardings and plan the rest again."
+    )
 
 
 def compile_annotated(lowered: jax.stages.Lowered) -> jax.stages.Compiled:

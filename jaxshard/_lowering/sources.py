@@ -2,7 +2,7 @@
 
 import site
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from jaxlib.mlir import ir
@@ -19,13 +19,23 @@ def source_line(location: ir.Location) -> str:
     """The innermost frame outside installed libraries, else the innermost of all, else ""."""
     innermost = ""
     for file, line in _frames(location):
-        if file.startswith(_OWN_FOLDER):
+        if _is_own(file):
             break  # The frames beyond are those that called the planner.
         text = f"{Path(file).name}:{line}"
         if not file.startswith(_LIBRARY_FOLDERS):
             return text
         innermost = innermost or text
     return innermost
+
+
+def is_users(files: Iterable[str]) -> bool:
+    """Whether a traceback, innermost first, has a frame that `source_line` would choose."""
+    outside = (file for file in files if not file.startswith(_LIBRARY_FOLDERS) or _is_own(file))
+    return not _is_own(next(outside, _OWN_FOLDER))
+
+
+def _is_own(file: str) -> bool:
+    return file.startswith(_OWN_FOLDER)
 
 
 def op_name(location: ir.Location) -> str:

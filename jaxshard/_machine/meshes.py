@@ -8,12 +8,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from .hardware import Hardware
-from .network import CollectiveKind, Network
+from .network import CollectiveKind, Network, Price
 
 AXIS_NAMES = ("x", "y", "z")
 
 Blocks = tuple[tuple[int, ...], ...]
 """Nested blocks of the physical grid, outermost first: each one's extent in each grid dimension."""
+
+Submeshes = tuple[tuple[int, ...], ...]
+"""For each stage of a pipeline, its devices, by index."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,28 @@ class Topology:
         placed = self.coordinates[list(mesh.order)].reshape(*mesh.sizes, -1)
         moved = np.moveaxis(placed, [mesh.names.index(name) for name in axes], range(len(axes)))
         return Network(self.hardware, moved.reshape(*moved.shape[: len(axes)], -1))
+
+    def part(self, devices: tuple[int, ...]) -> "Topology":
+        return Topology(self.hardware, self.coordinates[list(devices)])
+
+    def link(self, source: tuple[int, ...], target: tuple[int, ...]) -> Price:
+        """Of each device of one stage sending to its like on another."""
+        if source == target:
+            return Price(0.0, 0.0)
+        pairs = self.coordinates[[list(source), list(target)]]
+        return Network(self.hardware, pairs).price(CollectiveKind.PERMUTE, (0,))
+
+    def submeshes(self, count: int) -> Submeshes:
+        """`count` equal blocks with the fastest links inside them, so the slow ones are cut."""
+
+        def inner_cost(mesh: MeshLayout) -> tuple[float, float]:
+            price = self.network(mesh, mesh.names).price(CollectiveKind.REDUCE_SCATTER, (1,))
+            return price.seconds_per_byte, price.latency
+
+        grid = self.grid()
+        splits = (_mesh(grid, blocks) for blocks in _nestings(grid.shape, 2))
+        best = min((mesh for mesh in splits if mesh.sizes[0] == count), key=inner_cost)
+        return tuple(map(tuple, np.reshape(best.order, best.sizes).tolist()))
 
     def grid(self) -> np.ndarray:
         """The devices by position; in a line, if they do not fill a box."""

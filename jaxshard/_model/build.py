@@ -75,16 +75,19 @@ class Model:
     def tied(self, record: Record) -> Record:
         return _tied(self.classes, record)
 
+    def tied_work(self, work: Work) -> Work:
+        return _tied_work(self.classes, work)
+
 
 def build_model(graph: Graph, compiler: Compiler) -> Model:
     grouping = group_ops(graph)
     fusion = fuse(graph, grouping.free, compiler)
-    work = count_work(graph, grouping, fusion)
+    work = count_work(graph, grouping, fusion, range(len(graph.ops)))
     buffers = [
         *live_buffers(graph, grouping, fusion, compiler.overwrites_operands),
         *scratch_buffers(graph, grouping, fusion, compiler),
     ]
-    buffers = [b for b in buffers if b.place.tensor.bytes and b.start < b.stop]
+    buffers = [b for b in buffers if b.place.tensor.bytes * b.scale and b.start < b.stop]
     classes = tie(grouping, work)
     transfers = [(_tied(classes, t), repeats) for t, repeats in _transfers(graph, grouping, fusion)]
 
@@ -93,12 +96,9 @@ def build_model(graph: Graph, compiler: Compiler) -> Model:
     for start, stop, place, _, condition, scale in buffers:
         holding = _tied(classes, Holding(place, condition, scale, stop - start < len(graph.ops)))
         lifetimes.append((start, stop, holdings.setdefault(holding, len(holdings))))
-    tied_work = (
-        _summed((_tied(classes, item), count) for item, count in counts.items()) for counts in work
-    )
     demands = Demands(
         spaces=list(dict(zip(classes, grouping.spaces)).values()),
-        work=Work(*tied_work),
+        work=_tied_work(classes, work),
         batch=[_tied(classes, grouping.origins[value]) for value in batch_arguments(graph)],
         transfers=_summed(transfers),
         holdings=list(holdings),
@@ -128,6 +128,11 @@ def _tied(classes: list[int], record: Any) -> Any:
     if hasattr(record, "_fields"):
         return type(record)(*[_tied(classes, field) for field in record])
     return record
+
+
+def _tied_work(classes: list[int], work: Work) -> Work:
+    tied = (((_tied(classes, item), count) for item, count in counts.items()) for counts in work)
+    return Work(*map(_summed, tied))
 
 
 def _summed(counts: Iterable[tuple[Any, float]]) -> dict[Any, float]:

@@ -138,9 +138,9 @@ class _Grouper:
         return before != after and not self.free[op.results[0]]
 
     def _place(self, index: int, op: Op) -> None:
-        if op.kind in (Kind.STORE, Kind.RESULT) and len(op.operands) == 2:
-            target = self.origins[op.operands[1]]
-            self._join(index, op, target.group, target.view, op.rule.operands[1])
+        if len(op.operands) > len(op.reads):
+            target = self.origins[op.operands[-1]]
+            self._join(index, op, target.group, target.view, op.rule.operands[-1])
         elif (position := self._leader(op)) is not None:
             home = self.homes[op.operands[position]]
             self._join(index, op, home.group, home.view, op.rule.operands[position])

@@ -129,6 +129,7 @@ class _Liveness:
     def buffers(self) -> list[Buffer]:
         graph, grouping = self.graph, self.grouping
         buffers, born_in_place = self._outputs()
+        copies = {argument.value: argument.copies for argument in graph.arguments}
         for value, owner in enumerate(self.owner):
             kind = graph.ops[self.producers[value]].kind
             if kind is Kind.LITERAL:  # Each device holds all of it.
@@ -137,7 +138,9 @@ class _Liveness:
                 buffers.append(Buffer(0, self.end, whole, value))
             elif value == owner and self.fusion.stored[value] and value not in born_in_place:
                 place = (grouping.origins if kind is Kind.ARGUMENT else grouping.homes)[value]
-                buffers.append(Buffer(*self._lifetime(value), place, value))
+                buffers.append(
+                    Buffer(*self._lifetime(value), place, value, None, copies.get(value, 1))
+                )
         for link in grouping.links:
             buffers += self._copies(link)
         return buffers

@@ -47,9 +47,11 @@ class Work(NamedTuple):
     halos: dict[Halo, float]
 
 
-def count_work(graph: Graph, grouping: Grouping, fusion: Fusion) -> Work:
+def count_work(graph: Graph, grouping: Grouping, fusion: Fusion, span: range) -> Work:
+    """Of the ops in `span`."""
     work, unpaid_reads = Work._make(defaultdict(float) for _ in Work._fields), set(fusion.reads)
-    for index, (op, member) in enumerate(zip(graph.ops, grouping.members)):
+    for index in span:
+        op, member = graph.ops[index], grouping.members[index]
         if op.kind in (Kind.ENTER, Kind.RESULT) and grouping.free[op.operands[0]]:
             work.passes[member.operand(graph, op, 0)] += op.repeats
         if op.kind in _MOVE_NOTHING or not op.results or grouping.free[op.results[0]]:
@@ -77,7 +79,8 @@ def count_work(graph: Graph, grouping: Grouping, fusion: Fusion) -> Work:
                     op.repeats
                 )
     for read in direct_reads(graph, grouping):
-        work.stored_operands[read.shape] += graph.ops[read.op].repeats
+        if read.op in span:
+            work.stored_operands[read.shape] += graph.ops[read.op].repeats
     return work
 
 

@@ -6,19 +6,20 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from jax.sharding import AbstractMesh
+from jax.sharding import AbstractMesh, Mesh
 
 from .._errors import PlanError
 from .._lowering.shardings import AnyMesh
 from .._machine.hardware import Hardware
+from .._schedule.placement import Placement
+from .pipeline import Alternative, Layer, Pipeline
 from .records import Collective, Stage
 
 
 @dataclass(frozen=True)
 class Binding:
-    """What a file cannot hold: the devices, and the shardings in the user's pytrees."""
+    """What a file cannot hold: the shardings in the user's pytrees."""
 
-    mesh: AnyMesh
     positional: tuple[Any, ...]
     keywords: dict[str, Any]
     result: Any
@@ -37,6 +38,10 @@ class Plan:
         gap: At most this share of `step_seconds` could be saved by another choice among the
             strategies and meshes that were searched.
         timed_out: Whether the time limit ended the search. If not, planning again gives this plan.
+        layers: The input layer, the hidden ones and the output layer. Empty unless `stages`,
+            `placement` or `recompute` was given.
+        pipeline: `None` if there is one stage.
+        alternatives: What `stages="auto"` weighed, the fastest first.
     """
 
     function: str
@@ -45,19 +50,37 @@ class Plan:
     memory_budget: int
     gap: float
     timed_out: bool
+    layers: tuple[Layer, ...] = ()
+    pipeline: Pipeline | None = None
+    alternatives: tuple[Alternative, ...] = ()
     _binding: Binding | None = field(default=None, compare=False)
 
     @property
     def mesh(self) -> AnyMesh:
         """An `AbstractMesh` if the machine is not present, or the plan has just been loaded."""
-        if self._binding is not None:
-            return self._binding.mesh
-        layout = self.stages[0]._mesh
-        return AbstractMesh(layout.sizes, layout.names)
+        if self.pipeline is not None:
+            raise PlanError(
+                f"{self.function} is a pipeline of {len(self.stages)} stages, each on a mesh of its "
+                "own. Use plan.stages[i].mesh."
+            )
+        return self.stages[0].mesh
+
+    @property
+    def placement(self) -> Placement | None:
+        """Each layer's tuple of devices; or its stage's number, where `mesh` would be abstract."""
+        hosts = [
+            tuple(stage.mesh.devices.flat) if isinstance(stage.mesh, Mesh) else number
+            for number, stage in enumerate(self.stages)
+        ]
+        placed = [hosts[layer.stage] for layer in self.layers]
+        return Placement(placed[0], tuple(placed[1:-1]), placed[-1]) if placed else None
 
     @property
     def in_shardings(self) -> tuple[Any, ...]:
-        """A pytree of `NamedSharding` for each positional argument; `None` for a static one."""
+        """A pytree of `NamedSharding` for each positional argument; `None` for a static one.
+
+        On a pipeline, an array that stacks layers has a `StagedSharding`.
+        """
         return self._bound().positional
 
     @property
@@ -73,7 +96,7 @@ class Plan:
     @property
     def step_seconds(self) -> float:
         """The modelled time of one call."""
-        return self.stages[0].step_seconds
+        return (self.pipeline or self.stages[0]).step_seconds
 
     @property
     def peak_bytes(self) -> int:
@@ -89,7 +112,7 @@ class Plan:
 
         Flax NNX objects are updated in place.
         """
-        if isinstance(self.mesh, AbstractMesh) and self._binding is not None:
+        if isinstance(self.stages[0].mesh, AbstractMesh) and self._binding is not None:
             raise PlanError(f"The plan is for {self.hardware.name}, which is not present.")
         if len(args) > len(self.in_shardings):
             raise TypeError(f"The plan has {len(self.in_shardings)} arguments, not {len(args)}.")
@@ -118,7 +141,8 @@ class Plan:
         return self.explain()
 
     def __repr__(self) -> str:
-        return f"<Plan of {self.function} on {self.stages[0]._mesh} ({self.hardware.name})>"
+        stages = f"{len(self.stages)} stages of " if self.pipeline else ""
+        return f"<Plan of {self.function} on {stages}{self.stages[0]._mesh} ({self.hardware.name})>"
 
     def _repr_html_(self) -> str:
         return f"<pre>{html.escape(self.explain())}</pre>"

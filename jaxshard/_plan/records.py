@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field
 
-from jax.sharding import PartitionSpec
+from jax.sharding import AbstractMesh, PartitionSpec
 
 from .._graph.annotations import Annotations
 from .._graph.records import Spec
-from .._lowering.shardings import partition_spec
+from .._lowering.shardings import AnyMesh, partition_spec
 from .._machine.meshes import MeshLayout
 
 
@@ -60,13 +60,16 @@ class Collective:
 
 @dataclass(frozen=True, kw_only=True)
 class Stage:
-    """One compiled program on one mesh. Times are modelled, and bytes are per device.
+    """What runs on one mesh: the whole function, or a stage of a pipeline. Times are modelled, and bytes are per device.
 
     Attributes:
-        arguments: The arguments' arrays, in the order of `jax.tree.leaves`.
+        arguments: The arguments' arrays that live here, in the order of `jax.tree.leaves`. A row
+            of a `StagedArray` has its index after its path.
         results: The same of the result.
         collectives: The costliest first.
         step_seconds: Compute, and the communication that it does not hide.
+        matmul_flops: Of one call, over all of the stage's devices, recomputation included.
+        memory_curve: The most bytes in use in each of up to 120 stretches of the call.
         largest_buffers: The largest of those that are live at the peak.
         notes: What the planner had to assume or to replicate.
     """
@@ -79,5 +82,14 @@ class Stage:
     peak_bytes: int
     largest_buffers: tuple[PlannedArray, ...]
     notes: tuple[str, ...]
+    matmul_flops: float = 0.0
+    memory_curve: tuple[int, ...] = ()
     _mesh: MeshLayout = field(repr=False)
-    _annotations: Annotations = field(repr=False)
+    _annotations: Annotations | None = field(default=None, repr=False)
+    """A pipeline keeps them by routine."""
+    _bound_mesh: AnyMesh | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def mesh(self) -> AnyMesh:
+        """An `AbstractMesh` if the machine is not present, or the plan has just been loaded."""
+        return self._bound_mesh or AbstractMesh(self._mesh.sizes, self._mesh.names)

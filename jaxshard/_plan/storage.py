@@ -14,9 +14,8 @@ from typing import Any
 
 from .._errors import PlanError
 from .._graph.annotations import Annotations, Chain, Constraint, LocalOp, MemoryOrder
-from .._graph.records import Spec
+from .checks import check_plan
 from .plan import Plan
-from .records import Stage
 
 FORMAT, VERSION = "jaxshard-plan", 1
 
@@ -58,9 +57,7 @@ def loads(content: str | bytes, name: str) -> Plan:
         )
     try:
         plan: Plan = _decode(Plan, document, "plan")
-        if len(plan.stages) != 1:
-            raise ValueError(f"it has {len(plan.stages)} stages, not 1")
-        _check_mesh(plan.stages[0])
+        check_plan(plan)
     except ValueError as error:
         raise PlanError(f"{name} is damaged: {error}. {advice}") from None
     return plan
@@ -138,16 +135,6 @@ def _decode(kind: Any, value: Any, where: str) -> Any:
     if kind is int and type(value) is float and value.is_integer():
         return int(value)
     raise ValueError(f"{where} holds {json.dumps(value)[:40]}, which is of the wrong type")
-
-
-def _check_mesh(stage: Stage) -> None:
-    mesh, annotations = stage._mesh, stage._annotations
-    if len(mesh.names) != len(mesh.sizes) or sorted(mesh.order) != list(range(mesh.device_count)):
-        raise ValueError("its mesh does not list each device once")
-    specs: list[Spec | None] = [array.layout for array in stage.arguments + stage.results]
-    specs += [spec for chain in {c.chain for c in annotations.constraints} for spec in chain]
-    if unknown := {name for spec in specs for axes in spec or () for name in axes} - {*mesh.names}:
-        raise ValueError(f"it uses the axes {sorted(unknown)}, which its mesh lacks")
 
 
 def _layout(value: Any, indent: str = "") -> str:

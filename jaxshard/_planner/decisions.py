@@ -3,6 +3,8 @@
 import functools
 from collections.abc import Sequence
 
+import numpy as np
+
 from .._costs.resharding import Stacks, Step, route, stacks_of
 from .._graph.records import Spec
 from .._model.build import Model
@@ -16,7 +18,14 @@ class Decisions:
         self.choices: list[int] = outcome.solution.choices.tolist()
         self._layout = functools.cache(self._tied_layout)
         self._route = functools.cache(functools.partial(route, network=self.pricing.network))
+        self.producers = model.graph.producers()
         self.named = functools.cache(self._named)
+
+    @functools.cached_property
+    def memory(self) -> np.ndarray:
+        """The bytes in use at each op."""
+        problem = self.outcome.problem
+        return problem.profile(problem.sizes(self.outcome.solution.choices))
 
     def choice(self, group: int) -> int:
         return self.choices[self.model.classes[group]]

@@ -57,15 +57,20 @@ def default_budget(hardware: Hardware) -> int:
 
 
 def does_not_fit(leanest: Plan, minimum: int) -> MemoryBudgetError:
-    budget, (stage,) = leanest.memory_budget, leanest.stages
+    budget, stage = leanest.memory_budget, max(leanest.stages, key=lambda stage: stage.peak_bytes)
     is_default = budget == default_budget(leanest.hardware)
     origin = f" ({1 - _HEADROOM:.0%} of what the device holds)" if is_default else ""
+    devices, where = sum(each._mesh.device_count for each in leanest.stages), ""
+    advice = 'recompute activations, with jax.checkpoint or with stages="auto"'
+    if leanest.pipeline is not None:
+        where = f" on stage {leanest.stages.index(stage)} of {len(leanest.stages)}"
+        advice = "use more microbatches"
     lines = [
         f"{leanest.function} does not fit in {format_bytes(budget)} per device{origin} on "
-        f"{stage._mesh.device_count} devices. The leanest plan found needs "
-        f"{format_bytes(minimum)}: memory_budget={minimum} can be met. Its largest buffers:",
+        f"{devices} devices. The leanest plan found needs {format_bytes(minimum)}{where}: "
+        f"memory_budget={minimum} can be met. Its largest buffers:",
         *array_table(stage.largest_buffers),
         "Raise memory_budget, add devices, donate the state that the function returns, shrink the "
-        "batch, or recompute activations with jax.checkpoint.",
+        f"batch, or {advice}.",
     ]
     return MemoryBudgetError("\n".join(lines), minimum)

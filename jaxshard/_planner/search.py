@@ -49,6 +49,7 @@ class MeshSearch:
     report: Callable[[str], None]
     is_squeezed: bool = False
     """Whether the compiler is told the budget, and so takes less slack."""
+    may_squeeze: bool = True
 
     def fastest(self, budget: float, limits: Limits) -> Outcome:
         """The fastest plan that fits; or if none does, the leanest."""
@@ -57,7 +58,8 @@ class MeshSearch:
             standings = self._race(self._finer_meshes(standings.leader), standings, budget, limits)
         best = standings.leader
         if best is None:
-            if not self.is_squeezed and COMPILERS[self.topology.hardware.platform].squeezed_slack:
+            compiler = COMPILERS[self.topology.hardware.platform]
+            if self.may_squeeze and not self.is_squeezed and compiler.squeezed_slack:
                 return replace(self, is_squeezed=True).fastest(budget, limits)
             best = self._leanest(replace(limits, deadline=math.inf))
             if best.solution.peak > budget:

@@ -2,23 +2,23 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from .._costs.resharding import Step, stacks_of
 from .._lowering.program import Leaf, Program
-from .._machine.network import CollectiveKind
-from .._model.groups import Link, Place
+from .._model.groups import Place
 from .._plan.records import Collective, PlannedArray, Stage
 from .._plan.text import format_type
 from .._units import format_bytes
 from .constraints import annotations_of
 from .decisions import Decisions
+from .spans import span_cost
 
 _SQUEEZED = "the budget is tight, so the compiler is told of it, and may recompute to meet it"
-_LISTED_BUFFERS = 8
+LISTED_BUFFERS = 8
+_CURVE_POINTS = 120
 _LARGE_BYTES = 2**20
 
 
@@ -29,15 +29,17 @@ def stage_of(decisions: Decisions, program: Program) -> Stage:
     arguments = _arrays(decisions, program.arguments, taken)
     results = _arrays(decisions, program.results, returned)
     buffers = _largest_buffers(decisions)
-    compute = decisions.pricing.compute.seconds(decisions.model.demands.work)
+    cost = span_cost(decisions, range(len(graph.ops)))
     thrift = sum(term.at(decisions.choices) for term in decisions.pricing.thrift)
     return Stage(
         arguments=arguments,
         results=results,
-        collectives=_merged(_collectives(decisions)),
+        collectives=merged(cost.collectives),
         step_seconds=max(decisions.outcome.solution.cost - thrift, 0.0),
-        compute_seconds=float(sum(table[decisions.choices[group]] for group, table in compute)),
+        compute_seconds=cost.compute_seconds,
+        matmul_flops=cost.matmul_flops,
         peak_bytes=math.ceil(decisions.outcome.solution.peak),
+        memory_curve=memory_curve(decisions.memory[: len(graph.ops) or 1]),
         largest_buffers=buffers,
         notes=(
             *graph.notes,
@@ -74,12 +76,12 @@ def _largest_buffers(decisions: Decisions) -> tuple[PlannedArray, ...]:
     """Those that are live at the peak."""
     model, problem = decisions.model, decisions.outcome.problem
     sizes = problem.sizes(decisions.outcome.solution.choices)
-    peak = problem.profile(sizes).argmax()
+    peak = decisions.memory.argmax()
     starts, stops, usages = problem.lifetimes.T
     live_sizes = sizes[usages] * ((starts <= peak) & (peak < stops))
     paths = {argument.value: argument.path for argument in model.graph.arguments}
-    producers, arrays = model.graph.producers(), []
-    for index in np.argsort(-live_sizes, kind="stable")[:_LISTED_BUFFERS]:
+    producers, arrays = decisions.producers, []
+    for index in np.argsort(-live_sizes, kind="stable")[:LISTED_BUFFERS]:
         buffer = model.buffers[index]
         op, tensor = model.graph.ops[producers[buffer.value]], buffer.place.tensor
         name = paths.get(buffer.value) or f"{op.name} at {op.source}".removesuffix(" at ")
@@ -100,66 +102,18 @@ def _largest_buffers(decisions: Decisions) -> tuple[PlannedArray, ...]:
     return tuple(arrays)
 
 
-def _collectives(decisions: Decisions) -> Iterator[Collective]:
-    model = decisions.model
-    ops, producers = model.graph.ops, model.graph.producers()
-    for link, (_, repeats) in zip(model.grouping.links, model.transfers):
-        for step in decisions.steps(link):
-            if step.kind is not None and repeats:
-                made, used = ops[producers[link.value]].source, ops[link.uses[0][0]].source
-                source = (made or used) if link.settles else (used or made)
-                yield _collective(decisions, link, step, repeats, source)
-    pricing = decisions.pricing
-    for halo, repeats in model.demands.work.halos.items():
-        choice = decisions.choices[halo.place.group]
-        strategy = pricing.strategies.of(halo.place.group)[choice]
-        if axes := tuple(np.flatnonzero(strategy == halo.factor).tolist()):
-            layout = pricing.strategies.layouts(halo.place)[choice].tolist()
-            spec = decisions.named(stacks_of(layout, len(halo.place.tensor.shape)))
-            size = pricing.communication.halo_bytes(halo)[choice]
-            yield Collective(
-                kind=CollectiveKind.PERMUTE.value,
-                axes=decisions.names(axes),
-                bytes=round(size),
-                count=repeats,
-                seconds=float(pricing.network.halo_seconds(axes, size)),
-                source=halo.source,
-                array=str(halo.place.tensor),
-                before=spec,
-                after=spec,
-            )
+def memory_curve(profile: np.ndarray) -> tuple[int, ...]:
+    """The highest point of each of a few stretches."""
+    stretches = np.array_split(profile, min(_CURVE_POINTS, len(profile)))
+    return tuple(math.ceil(stretch.max()) for stretch in stretches)
 
 
-def _collective(
-    decisions: Decisions, link: Link, step: Step, repeats: float, source: str
-) -> Collective:
-    assert step.kind is not None
-    network, tensor = decisions.pricing.network, link.source.tensor
-    sent = tensor.bytes * step.share(network.sizes)
-    growth = (
-        math.prod(network.sizes[a] for a in step.axes)
-        if step.kind is CollectiveKind.ALL_GATHER
-        else 1
-    )
-    return Collective(
-        kind=step.kind.value,
-        axes=decisions.names(step.axes),
-        bytes=round(sent * growth),
-        count=repeats,
-        seconds=network.price(step.kind, step.axes).seconds(sent),
-        source=source,
-        array=str(tensor),
-        before=decisions.named(step.before),
-        after=decisions.named(step.after),
-    )
-
-
-def _merged(collectives: Iterator[Collective]) -> tuple[Collective, ...]:
+def merged(collectives: Iterable[Collective]) -> tuple[Collective, ...]:
     counts: dict[Collective, float] = defaultdict(float)
     for collective in collectives:
         counts[replace(collective, count=0)] += collective.count
-    merged = (replace(collective, count=count) for collective, count in counts.items())
-    return tuple(sorted(merged, key=lambda collective: -collective.seconds * collective.count))
+    summed = (replace(collective, count=count) for collective, count in counts.items())
+    return tuple(sorted(summed, key=lambda collective: -collective.seconds * collective.count))
 
 
 def _indivisible(decisions: Decisions, arrays: Sequence[PlannedArray]) -> list[str]:

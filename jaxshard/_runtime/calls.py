@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.tree_util import PyTreeDef
 
+from .._executor.staged import StagedArray
 from . import frameworks
 
 _JITTED = type(jax.jit(lambda: None))
@@ -153,12 +154,14 @@ def _without(
 
 def abstract(leaf: Any) -> jax.ShapeDtypeStruct:
     """The shape and dtype that `jit` would see, with no sharding."""
-    kind = jax.typeof(leaf)
+    kind = leaf.aval if isinstance(leaf, StagedArray) else jax.typeof(leaf)
     return jax.ShapeDtypeStruct(kind.shape, kind.dtype, weak_type=kind.weak_type)
 
 
 def _bare(leaf: Any) -> Any:
-    return abstract(leaf) if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct) else leaf
+    return (
+        abstract(leaf) if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct | StagedArray) else leaf
+    )
 
 
 def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:

@@ -7,9 +7,11 @@ from weakref import WeakValueDictionary
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding
+from jax.sharding import NamedSharding, Sharding
 
 from .._errors import warn
+from .._executor.staged import StagedArray
+from .._executor.transfers import place_all
 from .._graph.records import Spec
 from .._lowering.program import Program, shardings
 from .._lowering.shardings import AnyMesh, auto_twin
@@ -35,8 +37,7 @@ class Executable:
         self._labels = None
         if inner_mesh is not mesh:
             self._labels = program.out_tree.unflatten(shardings(mesh, program.results, out_specs))
-        self._last_moved: WeakValueDictionary[int, Any] = WeakValueDictionary()
-        self._moves: Counter[str] = Counter()
+        self._watcher = MoveWatcher(program)
 
     def runner(self, leaves: list[Any]) -> Callable[[list[Any]], Any]:
         """The way to run arguments of the types of `leaves`."""
@@ -66,28 +67,39 @@ class Executable:
         return result if self._labels is None else jax.device_put(result, self._labels)
 
     def _place_and_run(self, leaves: list[Any]) -> Any:
-        held = [getattr(leaf, "sharding", None) for leaf in leaves]
-        strays = [i for i, (now, wanted) in enumerate(zip(held, self._shardings)) if now != wanted]
-        self._watch({i: leaves[i] for i in strays})
-        targets = [self._shardings[i] for i in strays]
-        moved = jax.device_put([leaves[i] for i in strays], targets) if strays else []
-        placed = list(leaves)
-        for position, array in zip(strays, moved):
-            placed[position] = array
-        return self._run(placed)
+        return self._run(self._watcher.placed(leaves, self._shardings))
 
-    def _watch(self, strays: dict[int, Any]) -> None:
+
+class MoveWatcher:
+    """Places arguments, and warns of those that are moved again and again."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._last_moved: WeakValueDictionary[int, Any] = WeakValueDictionary()
+        self._moves: Counter[str] = Counter()
+
+    def placed(self, leaves: list[Any], targets: Sequence[Any]) -> list[Any]:
+        held = [getattr(leaf, "sharding", None) for leaf in leaves]
+        strays = [i for i, (now, wanted) in enumerate(zip(held, targets)) if now != wanted]
+        self._watch({i: leaves[i] for i in strays}, targets)
+        moved = dict(
+            zip(strays, place_all([leaves[i] for i in strays], [targets[i] for i in strays]))
+        )
+        return [moved.get(position, leaf) for position, leaf in enumerate(leaves)]
+
+    def _watch(self, strays: dict[int, Any], targets: Sequence[Any]) -> None:
         """A new batch has to be placed. The same array again, or one that another function left
         sharded otherwise, does not."""
         wasted: Counter[str] = Counter()
         for position, array in strays.items():
-            if not isinstance(array, jax.Array | np.ndarray):
+            if not isinstance(array, jax.Array | np.ndarray | StagedArray):
                 continue
-            sharding, wanted = getattr(array, "sharding", None), self._shardings[position]
-            if sharding is not None and sharding.is_equivalent_to(wanted, array.ndim):
+            sharding, wanted = getattr(array, "sharding", None), targets[position]
+            is_whole = isinstance(sharding, Sharding) and isinstance(wanted, Sharding)
+            if is_whole and sharding.is_equivalent_to(wanted, array.ndim):
                 continue
             # What `global_batch` makes is sharded, but is still a new batch.
-            is_kept_elsewhere = (
+            is_kept_elsewhere = isinstance(array, StagedArray) or (
                 isinstance(sharding, NamedSharding) and sharding.mesh.axis_names != BATCH_AXES
             )
             if is_kept_elsewhere or self._last_moved.get(position) is array:

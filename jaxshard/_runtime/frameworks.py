@@ -15,8 +15,18 @@ from typing import Any
 import jax
 import numpy as np
 
+from .._executor.staged import StagedArray
+from .._executor.transfers import place_all
+
 _TAG = "autoshard"
-ARRAY_TYPES = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct, jax.core.Tracer)
+ARRAY_TYPES = (
+    jax.Array,
+    np.ndarray,
+    np.generic,
+    jax.ShapeDtypeStruct,
+    jax.core.Tracer,
+    StagedArray,
+)
 TRACEABLE_TYPES = (*ARRAY_TYPES, bool, int, float, complex, jax.Ref)
 
 
@@ -242,7 +252,7 @@ def place(args: tuple[Any, ...], shardings: tuple[Any, ...]) -> tuple[Any, ...]:
     targets = jax.tree.leaves(shardings)
     if len(arrays) != len(targets):
         raise ValueError(f"These arguments hold {len(arrays)} arrays; the plan's, {len(targets)}.")
-    leaves, structure = _leaves(structure.unflatten(jax.device_put(arrays, targets)), _Split)
+    leaves, structure = _leaves(structure.unflatten(place_all(arrays, targets)), _Split)
     for position, leaf in enumerate(leaves):
         if isinstance(leaf, _Split):
             leaves[position] = objects[leaf.position]

@@ -11,15 +11,16 @@ from jax.extend.core import get_opaque_trace_state
 from jax.sharding import NamedSharding
 
 from .._errors import PlanError, warn
+from .._executor.staged import StagedArray
 from .._lowering.shardings import AnyMesh, ambient_mesh
 from .._machine.detect import Device
 from .._machine.hardware import Hardware
 from .._plan.plan import Plan
+from .._schedule.placement import Placement
 from . import frameworks
 from .calls import Call, Convention, abstract
 from .options import Options, parse_options
-from .specialization import Specialization
-from .specialize import specialize
+from .specialize import AnySpecialization, specialize
 from .tracing import UsesRefError, explicit_mesh_of
 from .verify import Verification, verify
 
@@ -43,7 +44,7 @@ class ShardedFunction:
         self._options = options
         self._convention = Convention(function, options.convention)
         self._lock = threading.RLock()
-        self._specializations: dict[Hashable, Specialization] = {}
+        self._specializations: dict[Hashable, AnySpecialization] = {}
         self._runners: dict[Hashable, Callable[[list[Any]], Any]] = {}
         self._warned: set[str] = set()
 
@@ -59,7 +60,7 @@ class ShardedFunction:
         if runner is None:
             try:
                 with self._lock:
-                    runner = self._runners[key] = self._present(call).executable.runner(call.leaves)
+                    runner = self._runners[key] = self._present(call).runner(call.leaves)
             except UsesRefError as error:
                 return self._call_plain_jit(call, str(error))
         return frameworks.finish(runner(call.leaves), call.objects)
@@ -73,11 +74,18 @@ class ShardedFunction:
         with self._lock:
             return self._specialization(self._convention.parse(args, kwargs)).lowered
 
+    def lower_stages(
+        self, /, *args: Any, **kwargs: Any
+    ) -> tuple[dict[str, jax.stages.Lowered], ...]:
+        """For each stage, its lowered programs by name. Layers that are alike share one."""
+        with self._lock:
+            return self._specialization(self._convention.parse(args, kwargs)).lowered_stages()
+
     def verify(self, /, *args: Any, **kwargs: Any) -> Verification:
         """Compiles, and reports predicted against compiled collectives and memory."""
         with self._lock:
             specialization = self._present(self._convention.parse(args, kwargs))
-            return verify(specialization.plan, specialization.compiled)
+            return verify(specialization)
 
     def clear_cache(self) -> None:
         """Forgets every trace, plan and executable."""
@@ -91,7 +99,9 @@ class ShardedFunction:
     def __repr__(self) -> str:
         return f"<autoshard of {self._convention.function!r}>"
 
-    def _specialization(self, call: Call, rehearse: bool = False) -> Specialization:
+    def _specialization(self, call: Call, rehearse: bool = False) -> AnySpecialization:
+        whole = [abstract(x) if isinstance(x, StagedArray) else x for x in call.leaves]
+        call = call._replace(leaves=whole)
         # Where the arguments are now makes no difference to the plan, unless their types say so.
         plain_key = _key(call, list(map(abstract, call.leaves))), rehearse
         typed_key = _key(call, list(map(jax.typeof, call.leaves))), _first_mesh(call), rehearse
@@ -105,12 +115,12 @@ class ShardedFunction:
                 self._specializations[typed_key if found.program.is_explicit else plain_key] = found
             return found
 
-    def _present(self, call: Call) -> Specialization:
+    def _present(self, call: Call) -> AnySpecialization:
         """A specialization that can be compiled here."""
         specialization = self._specialization(call)
         if specialization.target.devices is not None:
             return specialization
-        name, wanted = specialization.plan.hardware.name, specialization.mesh.size
+        name, wanted = specialization.plan.hardware.name, len(specialization.target.topology)
         absent = f"{specialization.plan.function} is planned for {name}, which is not present"
         if wanted != jax.device_count():
             raise PlanError(
@@ -144,6 +154,7 @@ class _Method:
         self._call = functools.partial(function, instance)
         self.plan = functools.partial(function.plan, instance)
         self.lower = functools.partial(function.lower, instance)
+        self.lower_stages = functools.partial(function.lower_stages, instance)
         self.verify = functools.partial(function.verify, instance)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -196,6 +207,11 @@ def autoshard(
     plan: PlanSource | None = None,
     like: PlanSource | None = None,
     carried: Mapping[int, int] | None = None,
+    stages: int | str | None = None,
+    schedule: str | None = None,
+    chunks_per_stage: int | None = None,
+    recompute: Sequence[tuple[int, int | None, str]] | str | None = None,
+    placement: Placement | None = None,
     **jit_options: Any,
 ) -> Any:
     """Like `jax.jit`, but chooses how to shard the function over many devices.
@@ -216,6 +232,14 @@ def autoshard(
             arguments that the two share.
         carried: `{place in the returned tuple: argnum}` for the state that must leave as it
             entered. Default: matched by structure, shape and dtype.
+        stages: How many pipeline stages to cut the function into, or "auto". With 1, only what to
+            recompute is planned. A step must take its gradient with `jaxshard.value_and_grad`.
+        schedule: "gpipe", "1f1b", "interleaved", "zero_bubble_v" or "auto". Default: "1f1b", or
+            "auto" if `stages` is.
+        chunks_per_stage: For the interleaved schedule. Default: 2.
+        recompute: Ranges `(first, count, option)` of hidden layers, or one option for all:
+            "none", "selective" or "full". Default: the planner chooses.
+        placement: A `Placement` of the layers, in place of the planner's cuts.
         **jit_options: As for `jax.jit`. `in_shardings` and `out_shardings` pin what they name.
     """
     options = parse_options(
@@ -228,6 +252,11 @@ def autoshard(
         plan=plan,
         like=like,
         carried=carried,
+        stages=stages,
+        schedule=schedule,
+        chunks_per_stage=chunks_per_stage,
+        recompute=recompute,
+        placement=placement,
         jit=jit_options,
     )
     if function is None:

@@ -15,11 +15,13 @@ from .._machine.detect import Device
 from .._machine.hardware import Hardware
 from .._plan.plan import Plan
 from .._units import parse_bytes
+from .staging import Staging, parse_staging
 
 DEFAULT_TIME_LIMIT = 120.0
 
 _CONVENTION = ("static_argnums", "static_argnames", "donate_argnums", "donate_argnames")
 _PINS = ("in_shardings", "out_shardings")
+_STAGING = ("stages", "schedule", "chunks_per_stage", "recompute", "placement")
 _OTHER = ("compiler_options", "device", "backend", "keep_unused", "inline")
 
 
@@ -34,6 +36,7 @@ class Options:
     plan: Plan | None
     like: Plan | None
     carried: Mapping[int, int] | None
+    staging: Staging
     jit: Mapping[str, Any]
     """Those of `jax.jit` that were given."""
 
@@ -58,16 +61,28 @@ def parse_options(*, jit: Mapping[str, Any], **own: Any) -> Options:
     )
     _check_type("carried", own["carried"], Mapping, "a dict from places in the result to argnums")
     hardware, budget = own["hardware"], own["memory_budget"]
+    staging = parse_staging(*(own[name] for name in _STAGING))
+    devices = own["devices"] if jit.get("device") is None else [jit["device"]]
+    if staging.device_groups is not None:
+        if devices is not None or own["mesh"] is not None:
+            raise ValueError("The placement names its devices, so leave devices= and mesh= out.")
+        devices = staging.device_groups
+    like = _plan("like", own["like"])
+    if like is not None and staging.stages not in (None, "auto", len(like.stages)):
+        raise ValueError(
+            f"like= has {len(like.stages)} stages, not {staging.stages}. Leave one out."
+        )
     return Options(
         mesh=own["mesh"],
-        devices=_devices(own["devices"] if jit.get("device") is None else [jit["device"]]),
+        devices=_devices(devices),
         hardware=Hardware.preset(hardware) if isinstance(hardware, str) else hardware,
         memory_budget=None if budget is None else parse_bytes(budget, "memory_budget"),
         check_memory=bool(own["check_memory"]),
         time_limit=_seconds(own["time_limit"]),
         plan=_plan("plan", own["plan"]),
-        like=_plan("like", own["like"]),
+        like=like,
         carried=own["carried"],
+        staging=staging,
         jit={name: value for name, value in jit.items() if value is not None},
     )
 

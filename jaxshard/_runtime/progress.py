@@ -1,6 +1,7 @@
 """A status line for planning that takes long enough to wonder about."""
 
 import contextlib
+import gc
 import sys
 import threading
 import time
@@ -11,8 +12,22 @@ _REFRESH_SECONDS = 0.5
 
 
 @contextlib.contextmanager
+def planning(function_name: str) -> Iterator[Callable[[str], None]]:
+    """Yields a function that names the current activity."""
+    # Planning makes millions of tuples and few cycles. Scanning them takes a third of its time.
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        with progress(function_name) as report:
+            yield report
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@contextlib.contextmanager
 def progress(function_name: str) -> Iterator[Callable[[str], None]]:
-    """Yields a function that names the current activity. Logs and pipes see nothing."""
+    """Logs and pipes see nothing."""
     stream = sys.stderr
     activities = ["starting"]
     if stream is None or not (stream.isatty() or "ipykernel" in sys.modules):

@@ -1,12 +1,16 @@
 """Applies an earlier plan to a program: whole with `plan=`, or in part with `like=`."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from jax.extend.core import Var
+
+from .._blocks.cut import Cut
 from .._errors import PlanError
+from .._graph.records import Pin
+from .._layers.equations import dtype, shape
 from .._lowering.program import Leaf, Program
-from .._machine.meshes import MeshLayout
 from .._plan.plan import Plan
 from .._plan.records import PlannedArray
 from .._plan.text import format_spec, format_type
@@ -17,15 +21,29 @@ from .tracing import reconciled
 _LISTED_DIFFERENCES = 6
 
 
-def check_applies(plan: Plan, program: Program, target: Target, budget: int | None) -> None:
+def check_applies(plan: Plan, program: Program, target: Target) -> None:
     """Refuses a plan for other arrays or devices. The ops are compared when it is lowered."""
     (stage,) = plan.stages
     differences = [
-        *_mesh_differences(stage._mesh, target),
+        *_mesh_differences(plan, target),
         *_array_differences(stage.arguments, program.arguments),
         *_array_differences(stage.results, program.results),
     ]
-    if budget is not None and plan.peak_bytes > budget:
+    _refuse(plan, program, differences)
+
+
+def check_pipeline_applies(plan: Plan, program: Program, cut: Cut, target: Target) -> None:
+    pieces = sorted(_pieces(cut).values(), key=lambda leaf: leaf.path)
+    planned = sorted((a for stage in plan.stages for a in stage.arguments), key=lambda a: a.path)
+    _refuse(plan, program, _mesh_differences(plan, target) + _array_differences(planned, pieces))
+
+
+def _pieces(cut: Cut) -> dict[Var, Leaf]:
+    return {var: Leaf(path, shape(var), dtype(var)) for var, path in cut.paths.items()}
+
+
+def _refuse(plan: Plan, program: Program, differences: list[str]) -> None:
+    if plan.peak_bytes > (budget := plan.memory_budget):
         differences.append(
             f"it needs {format_bytes(plan.peak_bytes)}, over the budget of {format_bytes(budget)}"
         )
@@ -40,10 +58,11 @@ def check_applies(plan: Plan, program: Program, target: Target, budget: int | No
         )
 
 
-def _mesh_differences(mesh: MeshLayout, target: Target) -> list[str]:
-    if mesh.device_count != len(target.topology):
-        return [f"it is for {mesh.device_count} devices, not {len(target.topology)}"]
-    named = target.fixed_layout()
+def _mesh_differences(plan: Plan, target: Target) -> list[str]:
+    mesh = plan.stages[0]._mesh
+    if (count := mesh.device_count * len(plan.stages)) != len(target.topology):
+        return [f"it is for {count} devices, not {len(target.topology)}"]
+    named = None if plan.pipeline else target.fixed_layout()
     if named is not None and (named.names, named.sizes) != (mesh.names, mesh.sizes):
         return [f"it is for the mesh {mesh}, not {named}"]
     return []
@@ -73,18 +92,34 @@ def _array_differences(planned: Sequence[PlannedArray], leaves: Sequence[Leaf]) 
 
 
 def adopt(plan: Plan, program: Program, target: Target) -> tuple[Program, Target]:
-    """Takes the mesh of `plan`, and pins the arguments that it has too: those of the same shape and
-    path. The two functions may call the argument itself by different names."""
-    (stage,) = plan.stages
-    if differences := _mesh_differences(stage._mesh, target):
+    """Takes the mesh of `plan`, and pins the arguments that it has too."""
+    check_device_count(plan, target)
+    arguments = tuple(map(_adopter(plan), program.arguments))
+    named_mesh = target.mesh(plan.stages[0]._mesh)
+    return reconciled(replace(program, arguments=arguments)), replace(target, named_mesh=named_mesh)
+
+
+def shared_layouts(plan: Plan, cut: Cut) -> dict[Var, Pin]:
+    adopted = _adopter(plan)
+    return {v: pin for v, leaf in _pieces(cut).items() if (pin := adopted(leaf).pin) is not None}
+
+
+def check_device_count(plan: Plan, target: Target) -> None:
+    if differences := _mesh_differences(plan, target):
         raise PlanError(f"The plan given as like= does not apply: {differences[0]}. Leave it out.")
+
+
+def _adopter(plan: Plan) -> Callable[[Leaf], Leaf]:
+    """Pins a leaf as the argument of the same shape and path is laid out. The two functions may
+    call the argument itself by different names."""
 
     def inner_path(array: PlannedArray | Leaf) -> tuple[str, tuple[int, ...]]:
         return array.path.partition(".")[2], array.shape
 
-    by_path = {(array.path, array.shape): array for array in stage.arguments}
-    by_inner_path = {inner_path(array): array for array in reversed(stage.arguments)}
-    uses = Counter(map(inner_path, stage.arguments))
+    arrays = [array for stage in plan.stages for array in stage.arguments]
+    by_path = {(array.path, array.shape): array for array in arrays}
+    by_inner_path = {inner_path(array): array for array in reversed(arrays)}
+    uses = Counter(map(inner_path, arrays))
 
     def adopted(leaf: Leaf) -> Leaf:
         match = by_path.get((leaf.path, leaf.shape))
@@ -92,5 +127,4 @@ def adopt(plan: Plan, program: Program, target: Target) -> tuple[Program, Target
             match = by_inner_path.get(inner_path(leaf))
         return leaf if match is None or leaf.pin is not None else replace(leaf, pin=match.layout)
 
-    program = reconciled(replace(program, arguments=tuple(map(adopted, program.arguments))))
-    return program, replace(target, named_mesh=target.mesh(stage._mesh))
+    return adopted

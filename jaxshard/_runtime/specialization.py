@@ -1,13 +1,16 @@
 """A function with its plan for one signature, and the lowering and executable that follow."""
 
 import functools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import jax
 
 from .._errors import warn
 from .._lowering.passes import compile_annotated, write_annotations
 from .._lowering.program import Program, shardings
+from .._lowering.shardings import AnyMesh
 from .._machine.compilers import tpu_memory_options
 from .._plan.plan import Binding, Plan
 from .._units import format_bytes
@@ -25,21 +28,14 @@ class Specialization:
         self.mesh = target.mesh(stage._mesh)
         self._in_specs = [array.layout for array in stage.arguments]
         self._out_specs = [array.layout for array in stage.results]
-        self.plan = replace(plan, _binding=self._bind(call))
-
-    def _bind(self, call: Call) -> Binding:
-        program = self.program
-        blank = call._replace(statics=tuple((where, None, kind) for where, _, kind in call.statics))
-        positional, keywords = blank.with_statics(
-            shardings(self.mesh, program.arguments, self._in_specs)
-        )
-        result = program.out_tree.unflatten(shardings(self.mesh, program.results, self._out_specs))
-        trees = map(frameworks.as_given, (positional, keywords, result))
-        return Binding(self.mesh, *trees, place=frameworks.place)  # type: ignore[misc]
+        sides = (program.arguments, self._in_specs), (program.results, self._out_specs)
+        placed = (shardings(self.mesh, *side) for side in sides)
+        self.plan = bound(plan, program, call, [self.mesh], *placed)
 
     @functools.cached_property
     def lowered(self) -> jax.stages.Lowered:
         program, (stage,) = self.program, self.plan.stages
+        assert stage._annotations is not None
         if stage._annotations.is_squeezed and self.target.platform == "tpu":
             fixed = sum(array.bytes_per_device for array in stage.arguments)
             options = tpu_memory_options(self.plan.memory_budget, fixed)
@@ -52,14 +48,51 @@ class Specialization:
     def compiled(self) -> jax.stages.Compiled:
         return compile_annotated(self.lowered)
 
+    def check_program(self) -> None:
+        self.lowered  # noqa: B018  Lowering is what compares the ops.
+
+    def lowered_stages(self) -> tuple[dict[str, jax.stages.Lowered], ...]:
+        return ({self.program.name: self.lowered},)
+
+    def compiled_runs(self) -> Iterator[tuple[int, jax.stages.Compiled, int]]:
+        yield 0, self.compiled, 1
+
+    def compiled_peak(self) -> int:
+        return peak_bytes(self.compiled)
+
+    def runner(self, leaves: list[Any]) -> Callable[[list[Any]], Any]:
+        return self._executable.runner(leaves)
+
     @functools.cached_property
-    def executable(self) -> Executable:
-        plan, compiled = self.plan, self.compiled
-        if compiled.memory_analysis() and (peak := peak_bytes(compiled)) > plan.memory_budget:
-            warn(
-                f"{plan.function} compiled to {format_bytes(peak)} per device, over its budget of "
-                f"{format_bytes(plan.memory_budget)}; the plan expected "
-                f"{format_bytes(plan.peak_bytes)}. Pass check_memory=True to have it planned "
-                "again until the compiler's figure fits."
-            )
-        return Executable(compiled, self.program, self.mesh, self._in_specs, self._out_specs)
+    def _executable(self) -> Executable:
+        if self.compiled.memory_analysis():
+            warn_if_over_budget(self.plan, self.compiled_peak())
+        return Executable(self.compiled, self.program, self.mesh, self._in_specs, self._out_specs)
+
+
+def bound(
+    plan: Plan,
+    program: Program,
+    call: Call,
+    meshes: Sequence[AnyMesh],
+    in_shardings: Sequence[Any],
+    out_shardings: Sequence[Any],
+) -> Plan:
+    """`plan`, with its devices and with the user's pytrees."""
+    blank = call._replace(statics=tuple((where, None, kind) for where, _, kind in call.statics))
+    packed = *blank.with_statics(in_shardings), program.out_tree.unflatten(out_shardings)
+    positional, keywords, result = map(frameworks.as_given, packed)
+    stages = tuple(replace(stage, _bound_mesh=mesh) for stage, mesh in zip(plan.stages, meshes))
+    return replace(
+        plan, stages=stages, _binding=Binding(positional, keywords, result, frameworks.place)
+    )
+
+
+def warn_if_over_budget(plan: Plan, compiled_peak: int) -> None:
+    if compiled_peak > plan.memory_budget:
+        warn(
+            f"{plan.function} compiled to {format_bytes(compiled_peak)} per device, over its budget "
+            f"of {format_bytes(plan.memory_budget)}; the plan expected "
+            f"{format_bytes(plan.peak_bytes)}. Pass check_memory=True to have it planned "
+            "again until the compiler's figure fits."
+        )

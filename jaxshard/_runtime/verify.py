@@ -4,13 +4,11 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import jax
-
 from .._lowering.reader import ASSUMED_TRIPS
-from .._plan.plan import Plan
 from .._plan.text import table
 from .._units import format_bytes
 from . import compiled as hlo
+from .specialize import AnySpecialization
 
 
 @dataclass(frozen=True, repr=False)
@@ -52,14 +50,20 @@ class Verification:
         return "\n".join([*table(("per device", "predicted", "compiled"), rows), closing])
 
 
-def verify(plan: Plan, compiled: jax.stages.Compiled) -> Verification:
+def verify(specialization: AnySpecialization) -> Verification:
+    plan, runs = specialization.plan, list(specialization.compiled_runs())
     predicted: dict[str, float] = defaultdict(float)
-    for collective in plan.collectives:
-        predicted[collective.kind] += collective.bytes * collective.count
+    for stage in {stage for stage, _, _ in runs}:
+        for collective in plan.stages[stage].collectives:
+            predicted[collective.kind] += collective.bytes * collective.count
+    compiled: dict[str, float] = defaultdict(float)
+    for _, program, count in runs:
+        for kind, size in hlo.collective_bytes(program, ASSUMED_TRIPS).items():
+            compiled[kind] += size * count
     return Verification(
         dict(predicted),
-        hlo.collective_bytes(compiled, ASSUMED_TRIPS),
+        dict(compiled),
         plan.peak_bytes,
-        hlo.peak_bytes(compiled),
+        specialization.compiled_peak(),
         plan.memory_budget,
     )

@@ -14,7 +14,7 @@ class Option(NamedTuple):
     """One way to run a layer. Seconds and bytes are for one microbatch, on one device."""
 
     recompute: str
-    seconds: tuple[float, float, float]
+    seconds: tuple[float, ...]
     """By phase."""
     held_bytes: float = 0.0
     """Kept from the forward pass until the backward."""

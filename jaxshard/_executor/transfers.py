@@ -1,0 +1,120 @@
+"""Moves arrays to shardings that `jax.device_put` alone cannot reach.
+
+Where there are several processes, all must make the same calls, whether or not they hold a part.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import NamedSharding, PartitionSpec
+
+from .staged import StagedArray, StagedSharding
+
+
+def join_stages(tree: Any) -> Any:
+    """Brings every array of a pytree to the host, whole, from whichever stages hold it.
+
+    Each becomes a NumPy array, but for PRNG keys. With several processes, all must call this.
+    """
+    return jax.tree.map(lambda x: on_host(x) if isinstance(x, StagedArray | jax.Array) else x, tree)
+
+
+def place_all(arrays: Sequence[Any], targets: Sequence[Any]) -> list[Any]:
+    """As `jax.device_put`, for staged arrays and shardings too."""
+    if all(map(_is_plain_move, arrays, targets)):
+        return list(jax.device_put(list(arrays), list(targets)))
+    return list(map(_place, arrays, targets))
+
+
+def absent(kind: Any, sharding: NamedSharding) -> jax.Array:
+    """What a process holds of an array that lives wholly on the devices of others."""
+    if _is_key(kind):
+        keys = jax.ShapeDtypeStruct(kind.shape, kind.dtype)
+        data = absent(jax.eval_shape(jax.random.key_data, keys), sharding)
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(jnp.zeros((), kind.dtype)))
+    return jax.make_array_from_single_device_arrays(kind.shape, sharding, [], dtype=kind.dtype)
+
+
+def send(arrays: Sequence[Any], targets: Sequence[NamedSharding]) -> list[Any]:
+    """From one stage to another, in the same layouts."""
+    if not any(map(_is_key, arrays)):
+        return jax.device_put(list(arrays), list(targets))
+    return [_on_data(lambda x, to=to: jax.device_put(x, to), x) for x, to in zip(arrays, targets)]  # type: ignore[misc]
+
+
+def on_host(array: Any) -> Any:
+    if isinstance(array, StagedArray):
+        join = jnp.concatenate if _is_key(array) else np.concatenate
+        return join(list(map(on_host, array.pieces)), array.axis)
+    return _on_data(_data_on_host, array)
+
+
+def _data_on_host(array: Any) -> np.ndarray:
+    if jax.process_count() == 1 or not _is_global(array):
+        return np.asarray(array)
+    owners = {device.process_index for device in array.sharding.device_set}
+    local = np.zeros(array.shape, array.dtype)
+    if jax.process_index() in owners:
+        whole = NamedSharding(array.sharding.mesh, PartitionSpec())
+        local = np.asarray(jax.jit(jnp.copy, out_shardings=whole)(array).addressable_data(0))
+    if len(owners) == jax.process_count():
+        return local
+    raw = multihost_utils.broadcast_one_to_all(
+        np.frombuffer(local.tobytes(), np.uint8), is_source=jax.process_index() == min(owners)
+    )
+    return np.asarray(raw, np.uint8).view(array.dtype).reshape(array.shape)
+
+
+def _place(array: Any, target: Any) -> Any:
+    if isinstance(target, StagedSharding):
+        rows = _rows(array, target)
+        return StagedArray(tuple(place_all(rows, target.pieces)), target.axis)
+    if _is_plain_move(array, target):
+        return jax.device_put(array, target)
+    if not isinstance(array, jax.Array | StagedArray | np.ndarray):
+        array = jnp.asarray(array)
+
+    def spread(data: Any) -> jax.Array:
+        local = np.asarray(data, jax.dtypes.canonicalize_dtype(data.dtype))
+        return jax.make_array_from_callback(local.shape, target, local.__getitem__, local.dtype)
+
+    return _on_data(spread, on_host(array))
+
+
+def _rows(array: Any, target: StagedSharding) -> Sequence[Any]:
+    if isinstance(array, StagedArray) and array.axis == target.axis:
+        return array.pieces
+    if isinstance(array, StagedArray) or (jax.process_count() > 1 and _is_global(array)):
+        array = on_host(array)
+    split = np.split if isinstance(array, np.ndarray) else jnp.split
+    return split(array, len(target.pieces), target.axis)
+
+
+def _is_plain_move(array: Any, target: Any) -> bool:
+    if isinstance(array, StagedArray) or isinstance(target, StagedSharding):
+        return False
+    if jax.process_count() == 1:
+        return True
+    if _is_global(array):
+        return array.sharding.device_set == target.device_set
+    return len({device.process_index for device in target.device_set}) == jax.process_count()
+
+
+def _is_global(array: Any) -> bool:
+    """Any other array is taken to be equal in all processes."""
+    return isinstance(getattr(array, "sharding", None), NamedSharding)
+
+
+def _is_key(array: Any) -> bool:
+    return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def _on_data(move: Callable[[Any], Any], array: Any) -> Any:
+    if not _is_key(array):
+        return move(array)
+    data = move(jax.random.key_data(array))
+    return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))

@@ -1,0 +1,63 @@
+"""Reads the layers off the weights' paths: `blocks.3.mlp.w` belongs to `blocks.3`.
+
+Each number in a path ends a *member*, such as `blocks.3`, of a *family*, `blocks.`.
+"""
+
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
+from typing import NamedTuple
+
+
+class Member(NamedTuple):
+    family: str
+    name: str
+
+
+def layer_names(
+    matrices: Collection[str], follows: Callable[[str, str], bool]
+) -> dict[str, Member]:
+    """For each path of `matrices` that belongs to a hidden layer, that layer.
+
+    `matrices` come in the order of their use, and `follows(later, earlier)` tells whether one is
+    applied to a result of the other. Of nested families, the outermost of alike blocks wins, as
+    with a transformer; then the innermost of any blocks, as with the stages of a ResNet.
+    """
+    families: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for path in matrices:
+        for family, name in members_of(path):
+            families[family][name].append(path)
+    blocks = {family for family, members in families.items() if _are_blocks(members, follows)}
+
+    def layer_of(path: str) -> Member | None:
+        members = [member for member in members_of(path) if len(families[member.family]) > 1]
+        chained = [member for member in members if member.family in blocks]
+        alike = [member for member in chained if _are_alike(families[member.family])]
+        return next(iter([*alike, *chained[::-1], *members]), None)
+
+    layers = {path: layer for path in matrices if (layer := layer_of(path))}
+    # A family may have lost its other members to the families inside them.
+    kept = defaultdict(set)
+    for family, name in layers.values():
+        kept[family].add(name)
+    return {path: layer for path, layer in layers.items() if len(kept[layer.family]) > 1}
+
+
+def members_of(path: str) -> list[Member]:
+    """Outermost first. A number in the name of the argument itself does not count."""
+    start = len(path.partition(".")[0])
+    numbers = re.compile(r"\d+").finditer(path, start)
+    return [Member(path[: number.start()], path[: number.end()]) for number in numbers]
+
+
+def _are_blocks(members: Mapping[str, list[str]], follows: Callable[[str, str], bool]) -> bool:
+    """Whether each has several matrices, and feeds the next. Experts, for one, do not."""
+    paths = list(members.values())
+    is_chain = all(follows(later[-1], earlier[0]) for earlier, later in itertools.pairwise(paths))
+    return len(paths) > 1 and is_chain and all(len(own) > 1 for own in paths)
+
+
+def _are_alike(members: Mapping[str, list[str]]) -> bool:
+    insides = {frozenset(path[len(name) :] for path in own) for name, own in members.items()}
+    return len(insides) == 1

@@ -1,0 +1,124 @@
+"""Shards all of a step's routines together, for one shape of stage.
+
+Whichever stage a layer ends up on, it runs the same routines in the same layouts. So arrays move
+between stages without being resharded, and the cuts can be chosen afterwards from exact costs.
+"""
+
+import functools
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from jax.extend.core import Var
+
+from .._blocks.records import Routine
+from .._graph.join import SharedArray, annotations_within, join_graphs
+from .._graph.records import Graph, Pin, Spec
+from .._layers.equations import nbytes, rank
+from .._machine.compilers import COMPILERS
+from .._machine.meshes import MeshLayout, Topology
+from .._model.build import build_model
+from .._plan.pipeline import RoutinePlan
+from .._planner.constraints import annotations_of
+from .._planner.decisions import Decisions
+from .._planner.search import MeshSearch
+from .._planner.spans import SpanCost, span_cost
+from .._schedule.tasks import Phase
+from .._solver.limits import Limits
+from .catalogue import Catalogue
+
+
+class Load(NamedTuple):
+    """What the mean stage holds: this share of the layers, with so many microbatches in flight."""
+
+    share: float
+    in_flight: float
+
+
+@dataclass(frozen=True)
+class Profile:
+    catalogue: Catalogue
+    decisions: Decisions
+    _spans: Mapping[Routine, range]
+    _graphs: Mapping[Routine, Graph]
+
+    @property
+    def mesh(self) -> MeshLayout:
+        return self.decisions.outcome.mesh
+
+    @functools.cached_property
+    def costs(self) -> dict[Routine, SpanCost]:
+        repeats = self.catalogue.repeats
+        return {r: span_cost(self.decisions, span, repeats[r]) for r, span in self._spans.items()}
+
+    def spec(self, var: Var) -> Spec:
+        if (array := self.catalogue.array(var)) is None:
+            return ((),) * rank(var)
+        return self._spec(array)[: rank(var)]
+
+    def bytes(self, var: Var) -> int:
+        if (array := self.catalogue.array(var)) is None:
+            return nbytes(var)
+        return self._sizes[array]
+
+    def routine_plans(self, routines: Sequence[Routine]) -> Iterator[RoutinePlan]:
+        joint = annotations_of(self.decisions)
+        for routine in routines:
+            part = self.catalogue.part(routine, self._graphs[routine])
+            inputs, outputs = (
+                tuple(self._spec(array)[: rank(var)] for array, var in zip(arrays, own))
+                for arrays, own in ((part.inputs, routine.inputs), (part.outputs, routine.outputs))
+            )
+            own = annotations_within(joint, self._spans[routine], part.graph.fingerprint)
+            yield RoutinePlan(inputs, outputs, own)
+
+    def _spec(self, array: int) -> Spec:
+        return self.decisions.spec(self.decisions.model.grouping.origins[array])
+
+    @functools.cached_property
+    def _sizes(self) -> list[int]:
+        origins = self.decisions.model.grouping.origins[: self.catalogue.array_count]
+        return list(map(self.decisions.shard_bytes, origins))
+
+
+class Profiler:
+    def __init__(
+        self,
+        catalogue: Catalogue,
+        graph_of: Callable[[Routine], Graph],
+        topology: Topology,
+        load: Load,
+        pins: Mapping[Var, Pin],
+    ) -> None:
+        """`topology` is that of one stage."""
+        self._catalogue, self._topology = catalogue, topology
+        self._graphs = {routine: graph_of(routine) for routine in catalogue.repeats}
+        parts = list(itertools.starmap(catalogue.part, self._graphs.items()))
+        graph, spans = join_graphs(parts, _shared_arrays(catalogue, load, pins))
+        self._spans = dict(zip(self._graphs, spans))
+        self._model = build_model(graph, COMPILERS[topology.hardware.platform])
+
+    def within(
+        self, budget: float, mesh: MeshLayout | None, limits: Limits, report: Callable[[str], None]
+    ) -> Profile:
+        """The fastest that the mean stage has room for; or if there is none, the leanest."""
+        search = MeshSearch(self._model, self._topology, mesh, report, may_squeeze=False)
+        decisions = Decisions(self._model, search.fastest(budget, limits))
+        return Profile(self._catalogue, decisions, self._spans, self._graphs)
+
+
+def _shared_arrays(catalogue: Catalogue, load: Load, pins: Mapping[Var, Pin]) -> list[SharedArray]:
+    copies: Counter[int | None] = Counter()
+    for residents, variants in zip(catalogue.residents, catalogue.variants):
+        for var in residents:
+            copies[catalogue.array(var)] += load.share  # type: ignore[assignment]
+        for var in catalogue.waiting_for(Phase.BACKWARD, variants[-1].passes):
+            copies[catalogue.array(var)] += load.share * load.in_flight  # type: ignore[assignment]
+    names = {catalogue.array(var): name for var, name in reversed(catalogue.cut.paths.items())}
+    pinned = {catalogue.array(var): pin for var, pin in pins.items()}
+    return [
+        SharedArray(names.get(array, f"shared{array}"), copies[array], pinned.get(array))
+        for array in range(catalogue.array_count)
+    ]

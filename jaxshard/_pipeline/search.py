@@ -1,0 +1,237 @@
+"""Chooses the number of stages, their mesh, the schedule and the cuts.
+
+Each number of stages costs a run of the sharding pass. So the search starts where a stage is one
+node, and goes each way only for as long as the step gets faster.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from jax.extend.core import Var
+
+from .._blocks.cut import Cut
+from .._blocks.instructions import Listing, list_instructions
+from .._blocks.records import Routine
+from .._errors import PlanError
+from .._graph.records import Graph, Pin
+from .._machine.meshes import MeshLayout, Submeshes, Topology
+from .._schedule.cuts import fastest_partition, leanest_partition
+from .._schedule.partition import Line, Partition
+from .._schedule.tasks import Schedule, make_schedule, route_of
+from .._solver.limits import Limits
+from .catalogue import Catalogue
+from .memory import Footprint, footprint
+from .pricing import price_layers
+from .profile import Load, Profile, Profiler
+
+_TIGHTENINGS = 2
+_LEAST_TIGHTENING = 0.95
+_CHUNK_COUNTS = (2, 4)
+_CUT_TOLERANCE = 0.002
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user has left open."""
+
+    submeshes: tuple[Submeshes, ...]
+    """By rising number of stages."""
+    schedules: tuple[str, ...]
+    chunks_per_stage: int | None
+    recompute: tuple[str | None, ...]
+    """The option of each layer that has one."""
+    stages: tuple[int | None, ...]
+    """That of each layer, if they are placed."""
+    mesh: MeshLayout | None
+    """Of one stage."""
+    pins: Mapping[Var, Pin]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    submeshes: Submeshes
+    profile: Profile
+    line: Line
+    partition: Partition
+    bound: float = 0.0
+    """No other partition of `line` that fits is faster."""
+
+    @functools.cached_property
+    def seconds(self) -> float:
+        return self.line.step_seconds(self.partition)
+
+    @property
+    def recompute(self) -> list[str]:
+        return [option.recompute for option in self.line.chosen(self.partition)]
+
+    @functools.cached_property
+    def listing(self) -> Listing:
+        cut = self.profile.catalogue.cut
+        return list_instructions(cut, self.line.schedule, self.partition.chunks, self.recompute)
+
+    @functools.cached_property
+    def footprint(self) -> Footprint:
+        costs = self.profile.costs
+        return footprint(self.listing, self.profile.bytes, lambda r: costs[r].working_bytes)
+
+    @functools.cached_property
+    def peak_bytes(self) -> int:
+        return math.ceil(self.footprint.totals.max())
+
+
+class Outcome(NamedTuple):
+    fitting: list[Candidate]
+    """The fastest first."""
+    too_large: list[Candidate]
+    """The leanest first."""
+
+
+class PipelineSearch:
+    def __init__(
+        self,
+        cut: Cut,
+        request: Request,
+        topology: Topology,
+        graph_of: Callable[[int, Routine], Graph],
+        report: Callable[[str], None],
+    ) -> None:
+        """`graph_of` lowers a routine for a number of devices."""
+        self._cut, self._request, self._topology = cut, request, topology
+        self._graph_of, self._report = graph_of, report
+        self._catalogue = functools.cache(functools.partial(Catalogue, cut, request.recompute))
+
+    def run(self, budget: int, limits: Limits) -> Outcome:
+        options, found = self._request.submeshes, list[Candidate]()
+        nodes = max(self._topology.hardware.nodes, 2)
+        start = min(range(len(options)), key=lambda i: abs(math.log(len(options[i]) / nodes)))
+        # Taking the weights' gradients apart needs other routines, so it is tried last.
+        first, *later = (
+            list(names) for _, names in itertools.groupby(self._request.schedules, self._splits)
+        )
+
+        def best() -> Candidate | None:
+            fitting = (candidate for candidate in found if candidate.peak_bytes <= budget)
+            return min(fitting, key=lambda candidate: candidate.seconds, default=None)
+
+        for direction in (options[start:], options[:start][::-1]):
+            for submeshes in direction:
+                leader = best()
+                found += self._try(submeshes, first, self._request.mesh, budget, limits)
+                if leader is not None and (leader is best() or limits.seconds_left() <= 0):
+                    break
+        if not found:
+            raise self._impossible()
+        if later and (leader := best()):
+            found += self._try(leader.submeshes, later[0], leader.profile.mesh, budget, limits)
+        return Outcome(
+            sorted((c for c in found if c.peak_bytes <= budget), key=lambda c: c.seconds),
+            sorted((c for c in found if c.peak_bytes > budget), key=lambda c: c.peak_bytes),
+        )
+
+    def savings(self, budget: int, limits: Limits) -> Callable[[float], list[str]]:
+        """For one stage: the cheapest options that save a share of what the leanest do."""
+        (submeshes,), request = self._request.submeshes, self._request
+        line = self._try(submeshes, request.schedules, request.mesh, budget, limits)[0].line
+        leanest, chunks = leanest_partition(line), (0,) * len(line.layers)
+        assert leanest is not None
+        most, least = (line.peak_bytes(p).max() for p in (Partition(chunks, chunks), leanest))
+
+        def options(share: float) -> list[str]:
+            partition, _ = fastest_partition(line, most - share * (most - least), limits)
+            return [option.recompute for option in line.chosen(partition or leanest)[1:-1]]
+
+        return options
+
+    def _try(
+        self,
+        submeshes: Submeshes,
+        names: Sequence[str],
+        mesh: MeshLayout | None,
+        budget: int,
+        limits: Limits,
+    ) -> list[Candidate]:
+        """Shards ever more leanly until some schedule fits. The last try does not depend on the
+        budget, so the peak that it finds can always be met."""
+        schedules = [s for name in names for s in self._schedules(name, len(submeshes))]
+        self._report(f"lowering the layers for {len(submeshes)} stages")
+        in_flight = min(
+            max(sum(h.for_backward) for h in s.peaks[0]) / s.route.count(0) for s in schedules
+        )
+        profiler = Profiler(
+            self._catalogue(self._splits(names[0])),
+            functools.partial(self._graph_of, len(submeshes[0])),
+            self._topology.part(submeshes[0]),
+            Load(1 / len(submeshes), in_flight),
+            self._request.pins,
+        )
+        allowance, candidates = float(budget), list[Candidate]()
+        for tries_left in reversed(range(_TIGHTENINGS + 2)):
+            profile = profiler.within(allowance if tries_left else 0, mesh, limits, self._report)
+            self._report(f"cutting {len(submeshes)} stages")
+            cuts = (self._cut_line(submeshes, profile, s, budget, limits) for s in schedules)
+            candidates = [candidate for candidate in cuts if candidate is not None]
+            least = min((candidate.peak_bytes for candidate in candidates), default=0)
+            mean_peak = profile.decisions.outcome.solution.peak
+            if least <= budget or mean_peak > allowance:
+                break
+            allowance = mean_peak * min(budget / least, _LEAST_TIGHTENING)
+        return candidates
+
+    def _cut_line(
+        self,
+        submeshes: Submeshes,
+        profile: Profile,
+        schedule: Schedule,
+        budget: int,
+        limits: Limits,
+    ) -> Candidate | None:
+        """The ILP's memory is linear, and leaves out some arrays in transit. So each answer is
+        followed instruction by instruction, and if it overflows the ILP is given less."""
+        hops = itertools.pairwise(submeshes[stage] for stage in schedule.route)
+        links = tuple(itertools.starmap(self._topology.link, hops))
+        slowest = self._topology.link(submeshes[0], submeshes[-1])
+        layers = price_layers(profile, slowest, self._request.stages)
+        line = Line(layers, schedule, links, self._cut.forced_cuts if len(submeshes) > 1 else ())
+        allowance, limits = float(budget), replace(limits, tolerance=_CUT_TOLERANCE)
+        for _ in range(_TIGHTENINGS + 1):
+            partition, bound = fastest_partition(line, allowance, limits)
+            if partition is None:
+                break
+            candidate = Candidate(submeshes, profile, line, partition, bound)
+            if candidate.peak_bytes <= budget:
+                return candidate
+            allowance = line.peak_bytes(partition).max() * budget / candidate.peak_bytes
+        leanest = leanest_partition(line)
+        return leanest and Candidate(submeshes, profile, line, leanest)
+
+    def _schedules(self, name: str, stages: int) -> Iterator[Schedule]:
+        cut, request = self._cut, self._request
+        counts = [request.chunks_per_stage or 2]
+        if name == "interleaved" and len(request.schedules) > 1 and not request.chunks_per_stage:
+            counts = [count for count in _CHUNK_COUNTS if count * stages <= cut.hidden_count]
+        for count in counts:
+            route = route_of(name, stages, count)
+            if request.stages[0] is not None and name in ("gpipe", "1f1b"):
+                route = tuple(stage for stage, _ in itertools.groupby(request.stages))  # type: ignore[misc]
+            yield make_schedule(name, route, cut.microbatches, cut.is_training)
+
+    def _splits(self, name: str) -> bool:
+        return name == "zero_bubble_v" and self._cut.is_training
+
+    def _impossible(self) -> PlanError:
+        request, marks = self._request, len(self._cut.forced_cuts)
+        counts = " or ".join(str(len(submeshes)) for submeshes in request.submeshes)
+        if request.stages[0] is not None:
+            return PlanError(
+                f"The placement, whose layers are on the stages {list(request.stages)}, does not "
+                f"follow the {request.schedules[0]} schedule, or its {marks} stage_boundary marks. "
+                'The schedules "1f1b" and "gpipe" take stages in any order.'
+            )
+        return PlanError(
+            f"The {marks} stage_boundary marks make {marks + 1} parts, which cannot be laid on "
+            f"{counts} stages under the {request.schedules[0]} schedule. Use more stages or fewer marks."
+        )

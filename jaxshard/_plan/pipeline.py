@@ -1,0 +1,131 @@
+"""The parts of a plan that describe its layers and its pipeline. Times are modelled."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from .._graph.annotations import Annotations
+from .._graph.records import Spec
+from .._schedule.simulate import Bubble, Simulation, Timing
+from .._schedule.tasks import Schedule, make_schedule
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layer:
+    """The input layer, a hidden layer or the output layer.
+
+    Attributes:
+        name: "input", "output", or the path of its weights.
+        stage: An index into `Plan.stages`.
+        chunk: An index into `Pipeline.chunks`.
+        recompute: "none", "selective" or "full".
+    """
+
+    name: str
+    stage: int
+    chunk: int
+    recompute: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chunk:
+    """Consecutive layers on one stage. Seconds are for one microbatch.
+
+    Attributes:
+        weight_seconds: For the weights' gradients, if the schedule takes them apart.
+        transfer_seconds: To send its activations to the next chunk.
+    """
+
+    stage: int
+    forward_seconds: float
+    backward_seconds: float
+    weight_seconds: float
+    transfer_seconds: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScheduledTask:
+    """One pass of one microbatch over one chunk.
+
+    Attributes:
+        phase: "forward", "backward" or "weight".
+    """
+
+    stage: int
+    chunk: int
+    microbatch: int
+    phase: str
+    start_seconds: float
+    seconds: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Alternative:
+    """A way to run the step that `stages="auto"` weighed.
+
+    Attributes:
+        stages: 1 for no pipeline.
+        mesh: Of each stage, such as "x=2 y=4".
+        schedule: `None` with no pipeline.
+        step_seconds: `None` if it does not fit.
+        peak_bytes: Of the fullest device; if it does not fit, the least that it could be.
+    """
+
+    stages: int
+    mesh: str
+    schedule: str | None
+    chunks_per_stage: int
+    step_seconds: float | None
+    peak_bytes: int
+
+
+@dataclass(frozen=True)
+class RoutinePlan:
+    inputs: tuple[Spec, ...]
+    outputs: tuple[Spec, ...]
+    annotations: Annotations
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pipeline:
+    """How microbatches pass through the stages.
+
+    Attributes:
+        schedule: "gpipe", "1f1b", "interleaved" or "zero_bubble_v".
+        chunks: In model order.
+        bubble: The time lost, by cause.
+        update_seconds: The longest that a stage works outside the pipeline, as on its optimizer.
+        step_seconds: The simulated pipeline, and the update.
+    """
+
+    schedule: str
+    microbatches: int
+    is_training: bool
+    chunks: tuple[Chunk, ...]
+    bubble: Bubble
+    update_seconds: float
+    step_seconds: float
+    _routines: tuple[RoutinePlan, ...] = field(repr=False)
+    """In the order of their first use."""
+
+    def timeline(self) -> tuple[ScheduledTask, ...]:
+        """The simulated tasks, in the order in which they are dispatched."""
+        schedule = self._schedule()
+        work = [(c.forward_seconds, c.backward_seconds, c.weight_seconds) for c in self.chunks]
+        transfers = [chunk.transfer_seconds for chunk in self.chunks[:-1]]
+        simulation = Simulation(schedule, Timing(np.array(work), np.array(transfers)))
+        return tuple(
+            ScheduledTask(
+                stage=schedule.route[chunk],
+                chunk=chunk,
+                microbatch=microbatch,
+                phase=phase.name.lower(),
+                start_seconds=start,
+                seconds=work[chunk][phase],
+            )
+            for (phase, chunk, microbatch), start in zip(schedule.tasks, simulation.starts)
+        )
+
+    def _schedule(self) -> Schedule:
+        route = tuple(chunk.stage for chunk in self.chunks)
+        return make_schedule(self.schedule, route, self.microbatches, self.is_training)

@@ -1,0 +1,71 @@
+"""Plans a function as one program."""
+
+import functools
+
+import jax
+
+from .._errors import warn
+from .._graph.records import Graph
+from .._lowering.jaxprs import has_ordered_effects
+from .._lowering.passes import lower_unplanned, read_graph
+from .._lowering.shardings import AnyMesh
+from .._plan.plan import Plan
+from .._planner.listing import list_strategies
+from .._planner.planner import plan_graph
+from . import reuse
+from .calls import Call, Convention
+from .debug import Debugger
+from .options import Options
+from .progress import planning
+from .specialization import Specialization
+from .target import find_target
+from .tracing import trace
+
+
+class WholePlanner:
+    def __init__(
+        self,
+        convention: Convention,
+        call: Call,
+        options: Options,
+        mesh: AnyMesh | None,
+        rehearse: bool,
+        debugger: Debugger,
+    ) -> None:
+        if mesh is None and options.like is not None and options.like._binding is not None:
+            mesh = options.like.mesh
+        program = trace(convention, call, options, mesh)
+        target = find_target(options, program.mesh, rehearse)
+        if len(target.topology) > 1 and has_ordered_effects(program.jaxpr):
+            warn(
+                f"{program.name} runs unsharded, on one device, because JAX cannot order effects "
+                "across devices. Drop ordered=True from its prints and callbacks to have it sharded."
+            )
+            with jax.set_mesh(None):
+                program, target = trace(convention, call, options, None), target.first_device()
+        elif options.like is not None:
+            program, target = reuse.adopt(options.like, program, target)
+        self._program, self._call, self.target = program, call, target
+        self._options, self._debugger = options, debugger
+
+    def solve(self, budget: int | None) -> Plan:
+        program, target, seconds = self._program, self.target, self._options.time_limit
+        with planning(program.name) as report:
+            report("lowering")
+            layout = target.fixed_layout()
+            plan, decisions = plan_graph(
+                self._graph, program, target.topology, layout, budget, seconds, report
+            )
+        self._debugger.show("strategies.txt", lambda: list_strategies(decisions))
+        return plan
+
+    def apply(self, plan: Plan) -> Specialization:
+        if self._options.plan is not None:
+            reuse.check_applies(plan, self._program, self.target)
+        return Specialization(self._program, self._call, self.target, plan)
+
+    @functools.cached_property
+    def _graph(self) -> Graph:
+        lowered = lower_unplanned(self._program, self.target.any_mesh(), self.target.platform)
+        self._debugger.dump("before.mlir", lambda: lowered.as_text(debug_info=True))
+        return read_graph(lowered, self._program)
