@@ -4,13 +4,14 @@ import argparse
 import gzip
 import json
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from jaxshard._solver.limits import Limits
 from jaxshard._solver.problem import Costs, Problem, Term
-from jaxshard._solver.search import solve
+from jaxshard._solver.search import Solution, solve
 
 CONTEST_BEST = {"B": 532_843, "G": 217_039, "V": 1_632_051, "A": 6_548_641_531, "M": 49_928_460_991}
 FORBIDDEN = 1e18
@@ -47,6 +48,26 @@ def judge(instance: dict, choices: list[int]) -> tuple[int, bool]:
     return sum(costs), max(costs) < FORBIDDEN and usage.max() <= instance["usage_limit"]
 
 
+def solve_by(deadline: float, problem: Problem, budget: float) -> Solution:
+    """First with the planner's effort, since on a large instance one thorough step would take all
+    the time, and then with as much as the time allows."""
+    quick = Limits(deadline=deadline, looks_ahead=True)
+    first = solve(problem, budget, quick)
+    if first.timed_out:
+        return first
+    thorough = replace(
+        quick,
+        tolerance=0.002,
+        variables=2_000_000,
+        integer_variables=50_000,
+        branches=10_000,
+        subproblems=10_000,
+        sweeps=100,
+    )
+    second = solve(problem, budget, thorough, prices=first.prices, start=first.choices)
+    return replace(second, bound=max(first.bound, second.bound))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="holds NAME.json.gz, from google/iopddl")
@@ -57,17 +78,9 @@ def main() -> None:
         with gzip.open(options.folder / f"{name}.json.gz") as file:
             instance = json.load(file)["problem"]
         start = time.monotonic()
-        # The planner's own limits are for answers within seconds. These use the time allowed.
-        limits = Limits(
-            deadline=start + options.seconds,
-            tolerance=0.002,
-            variables=2_000_000,
-            integer_variables=50_000,
-            branches=10_000,
-            explorations=10_000,
-            sweeps=100,
-        )
-        solution = solve(to_problem(instance), instance["usage_limit"], limits)
+        # The step that is running at the deadline takes seconds to end on the largest instances.
+        deadline = start + 0.92 * options.seconds
+        solution = solve_by(deadline, to_problem(instance), instance["usage_limit"])
         seconds = time.monotonic() - start
         cost, is_valid = judge(instance, solution.choices.tolist())
         print(

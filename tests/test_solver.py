@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from jaxshard._solver.branch import SizeTree
 from jaxshard._solver.eliminate import eliminate
 from jaxshard._solver.limits import Limits
 from jaxshard._solver.messages import rank
@@ -130,6 +131,42 @@ def test_with_little_effort_the_answer_is_valid_and_the_bound_true(seed):
     assert evaluate(problem, solution.choices) == (solution.cost, solution.peak)
     assert solution.peak <= budget
     assert solution.bound <= min(cost for cost, peak in outcomes if peak <= budget) + 1e-6
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_branching_on_sizes_climbs_from_the_worst_plan_to_the_best(seed):
+    problem = random_problem(600 + seed, nodes=6, forbidden=0.05 * (seed % 2))
+    outcomes = {key: value for key, value in brute_force(problem).items() if value[0] < math.inf}
+    budget = np.quantile([peak for _, peak in outcomes.values()], 0.1)
+    fitting = {choices: cost for choices, (cost, peak) in outcomes.items() if peak <= budget}
+    room = budget - problem.least_profile()
+    counts = np.array([problem.live_counts(time) for time in range(len(room))])
+    tree = SizeTree(problem, counts, room, EXACT, np.array(max(fitting, key=fitting.get)))
+    for choices in tree.search(np.zeros(len(room))):
+        assert tuple(choices) in fitting
+        assert tree.bound() <= min(fitting.values()) + 1e-6
+    assert fitting[tuple(choices)] == min(fitting.values())
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_branching_on_sizes_keeps_the_answer_valid_and_the_bound_true(seed):
+    problem = random_problem(700 + seed, nodes=5, most_choices=7, density=0.8)
+    outcomes = brute_force(problem).values()
+    budget = np.quantile([peak for _, peak in outcomes], 0.1)
+    solution = solve(problem, budget, replace(EXACT, variables=0, explorations=0, subproblems=50))
+    least = min(cost for cost, peak in outcomes if peak <= budget)
+    assert evaluate(problem, solution.choices) == (least, solution.peak)
+    assert solution.peak <= budget
+    assert solution.bound <= least + 1e-6
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_looking_ahead_avoids_forbidden_pairs(seed):
+    # In a tree of pairings, deciding the leaves first leaves their parents nothing permitted.
+    rng, pairing = np.random.default_rng(seed), np.where(np.eye(3), 0, math.inf)
+    edges = {(node, int(rng.integers(node + 1, 8))): rng.permutation(pairing) for node in range(7)}
+    costs = Costs([np.zeros(3)] * 8, edges)
+    assert costs.total(rank(costs, Limits(looks_ahead=True)).guess) == 0
 
 
 def test_at_the_deadline_it_returns_what_it_has():

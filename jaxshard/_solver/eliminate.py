@@ -5,6 +5,7 @@ cost of the neighbours: a min-plus product.
 """
 
 from collections import deque
+from collections.abc import Container
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,7 +32,7 @@ class Reduction:
         return choices
 
 
-def eliminate(costs: Costs) -> Reduction:
+def eliminate(costs: Costs, keep: Container[int] = ()) -> Reduction:
     nodes = dict(enumerate(costs.nodes))
     around: dict[int, dict[int, np.ndarray]] = {node: {} for node in nodes}
     for (first, second), table in costs.edges.items():
@@ -40,7 +41,7 @@ def eliminate(costs: Costs) -> Reduction:
     constant, removed, queue = 0.0, [], deque(nodes)
     while queue:
         node = queue.popleft()
-        if node not in nodes or (len(around[node]) > 2 and len(nodes[node]) > 1):
+        if node not in nodes or node in keep or (len(around[node]) > 2 and len(nodes[node]) > 1):
             continue
         own, edges = nodes.pop(node), around.pop(node)
         removed.append((node, own, edges))

@@ -44,7 +44,7 @@ class Rows:
     """Memory rows: `matrix @ variables <= limit`."""
 
     matrix: Any
-    limit: float
+    limit: float | np.ndarray
     elastic: bool = False
     """Minimise the overflow of the rows, and the cost only to break ties."""
 
@@ -129,7 +129,9 @@ class IntegerProgram:
         entries = np.concatenate(tables), columns, np.cumsum([0, *map(len, tables)])
         return sparse.csr_array(entries, shape=(len(usages), self._total))[:, self._open]
 
-    def memory_rows(self, live_counts: np.ndarray, budget: float, elastic: bool = False) -> Rows:
+    def memory_rows(
+        self, live_counts: np.ndarray, budget: float | np.ndarray, elastic: bool = False
+    ) -> Rows:
         return Rows(sparse.csr_array(live_counts) @ self.usage_matrix, budget, elastic)
 
     def relax(self, limits: Limits, rows: Rows | None = None) -> Answer | None:
@@ -168,7 +170,7 @@ class IntegerProgram:
         constraints = [self._equalities @ variables == self._targets]
         unit = 1.0
         if rows is not None:
-            unit = max(rows.limit, rows.matrix.max(), 1) / 1e3
+            unit = max(np.max(rows.limit), rows.matrix.max(), 1) / 1e3
             overflow = cvxpy.Variable(nonneg=True) if rows.elastic else 0
             constraints.append((rows.matrix / unit) @ variables <= rows.limit / unit + overflow)
             if rows.elastic:

@@ -11,8 +11,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from .forbidden import Lookahead, supported
 from .limits import Limits
 from .problem import Candidates, Choices, Costs
+
+Messages = list[np.ndarray]
+"""For each node, what each neighbour has sent to each choice."""
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,8 @@ class Ranking:
     bound: float
     regrets: list[np.ndarray]
     guess: Choices
+    messages: Messages
+    """Where the climb ended. A ranking of similar costs on the same graph can go on from here."""
 
     def shortlist(self, width: int, cost: float, keep: Candidates) -> tuple[Candidates, bool]:
         """`keep`, and each node's `width` best choices that might beat `cost`; and whether that is
@@ -34,14 +40,19 @@ class Ranking:
         return candidates, is_complete
 
 
-def rank(costs: Costs, limits: Limits, cutoff: float = math.inf) -> Ranking:
+def rank(
+    costs: Costs, limits: Limits, cutoff: float = math.inf, start: Messages | None = None
+) -> Ranking:
     """Stops early once the bound stalls, or reaches `cutoff`."""
-    allowed = _supported(costs)
+    allowed = supported(costs)
     regrets = [np.full(len(table), math.inf) for table in costs.nodes]
     if any(len(kept) == 0 for kept in allowed):
-        return Ranking(math.inf, regrets, np.zeros(len(regrets), dtype=np.int64))
+        return Ranking(math.inf, regrets, np.zeros(len(regrets), dtype=np.int64), [])
     is_cut = any(len(kept) < len(table) for kept, table in zip(allowed, costs.nodes))
-    messages = _Messages(costs.among(allowed) if is_cut else costs)
+    open_costs = costs.among(allowed) if is_cut else costs
+    messages = _Messages(open_costs)
+    for inbox, earlier, kept in zip(messages.inboxes, start or (), allowed):
+        inbox[:] = earlier[:, kept]
     floor, bound = costs.floor(), -math.inf
     for _ in range(limits.sweeps):
         messages.sweep(forward=True)
@@ -50,28 +61,16 @@ def rank(costs: Costs, limits: Limits, cutoff: float = math.inf) -> Ranking:
         if has_stalled or bound >= cutoff or limits.seconds_left() <= 0:
             break
     guess = messages.decode()
+    if limits.looks_ahead and open_costs.total(np.array(guess)) == math.inf:
+        guess = messages.decode(Lookahead(open_costs))
     messages.sweep(forward=True)
     for regret, kept, belief in zip(regrets, allowed, messages.beliefs):
         regret[kept] = belief - belief.min()
     picked = [kept[choice] for kept, choice in zip(allowed, guess)]
-    return Ranking(bound, regrets, np.array(picked, dtype=np.int64))
-
-
-def _supported(costs: Costs) -> list[np.ndarray]:
-    """The choices that every neighbour can live with. Among these, messages stay finite."""
-    alive = [np.isfinite(table) for table in costs.nodes]
-    forbidding = {ends: np.isfinite(t) for ends, t in costs.edges.items() if t.max() == math.inf}
-    changed = bool(forbidding)
-    while changed:
-        changed = False
-        for (first, second), permitted in forbidding.items():
-            for node, support in (
-                (first, permitted @ alive[second]),
-                (second, alive[first] @ permitted),
-            ):
-                if (alive[node] & ~support).any():
-                    alive[node], changed = alive[node] & support, True
-    return [np.flatnonzero(mask) for mask in alive]
+    sent = [np.zeros((len(inbox), len(own))) for inbox, own in zip(messages.inboxes, costs.nodes)]
+    for full, kept, inbox in zip(sent, allowed, messages.inboxes):
+        full[:, kept] = inbox
+    return Ranking(bound, regrets, np.array(picked, dtype=np.int64), sent)
 
 
 class _Messages:
@@ -118,10 +117,13 @@ class _Messages:
                 bound += (1 - onward * weight) * least(belief)
         return float(bound)
 
-    def decode(self) -> list[int]:
+    def decode(self, lookahead: Lookahead | None = None) -> list[int]:
         """Each node's best reply to the nodes before it, and to the messages of those after."""
         choices: list[int] = []
         for own, inbox, edges, earlier in zip(self.own, self.inboxes, self.edges, self.earlier):
             known = sum(table[choices[other]] for other, table, _, _ in edges[:earlier])
-            choices.append(int((own + inbox[earlier:].sum(axis=0) + known).argmin()))
+            scores = own + inbox[earlier:].sum(axis=0) + known
+            choices.append(
+                lookahead.decide(len(choices), scores) if lookahead else int(scores.argmin())
+            )
         return choices

@@ -9,11 +9,13 @@ end the ILP picks from the pool, widened by the choices that came close.
 import math
 from collections import deque
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
+from .branch import SizeTree
 from .ilp import Answer, IntegerProgram, Rows
 from .limits import Limits
 from .messages import rank
@@ -133,6 +135,7 @@ class _Search:
         self._pick(self._pooled())
         if prices:
             self._explore(self._weights(prices))
+            self._branch(prices)
         if self.is_over():
             return
         priced, refund = self._priced(prices)
@@ -209,6 +212,23 @@ class _Search:
                 minimize(self._charged(weights * noise).plus(bans), self.limits.rough())[0]
             )
             self._pick([np.unique(options) for options in zip(self.best.choices, *donors)])
+
+    def _branch(self, prices: Prices) -> None:
+        """A tree knows only the rows that it began with, so a new row starts a new tree."""
+        problem, left = replace(self.problem, costs=self.costs), self.limits.subproblems
+        while left and self.cost < math.inf and not self.is_over():
+            times, counts = list(self.rows), np.array(list(self.rows.values()))
+            room = self.budget - problem.least_profile()[times]
+            tree = SizeTree(problem, counts, room, self.limits, self.best.choices)
+            row_prices = np.array([prices.get(time, 0.0) for time in times])
+            for choices in islice(tree.search(row_prices), left):
+                left -= 1
+                self.consider(choices)
+                self.bound = max(self.bound, tree.bound())
+                if self.is_over() or len(self.rows) > len(times):
+                    break
+            if len(self.rows) == len(times):
+                return
 
     def _pick(self, candidates: Candidates) -> float:
         """Considers the best answer among `candidates`, and returns a bound on their cost."""
