@@ -134,7 +134,7 @@ def test_the_ilp_equals_brute_force(seed):
     line = random_line(seed)
     figures = {p: (line.step_seconds(p), line.peak_bytes(p).max()) for p in every_partition(line)}
     least = min(peak for _, peak in figures.values())
-    assert figures[leanest_partition(line)][1] == pytest.approx(least)
+    assert figures[leanest_partition(line, Limits(tolerance=0))][1] == pytest.approx(least)
     assert fastest_partition(line, least * 0.99, Limits(tolerance=0))[0] is None
     for budget in (least * 1.001, least * 1.3, math.inf):
         best = min(seconds for seconds, peak in figures.values() if peak <= budget)

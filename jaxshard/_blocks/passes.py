@@ -4,6 +4,7 @@ A layer is traced once with its backward pass. Each phase is then the part of th
 results need, less what an earlier phase has kept for it.
 """
 
+import functools
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -61,8 +62,9 @@ class Differentiator:
         self._ports = self._wire()
         self._keys = list(map(self._key, self.slices, self._ports))
         self._templates: dict[Hashable, tuple[list[Var], Passes]] = {}
+        self.passes = functools.cache(self._passes)
 
-    def passes(self, layer: int, recompute: str, splits_backward: bool) -> Passes:
+    def _passes(self, layer: int, recompute: str, splits_backward: bool) -> Passes:
         own, ports = self.slices[layer], self._ports[layer]
         seeds = [var for var in ports.seeds.values() if var is not None]
         outside = [*own.inputs, *seeds, *ports.partial.values(), *own.outputs, *ports.made.values()]

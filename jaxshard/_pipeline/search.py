@@ -31,6 +31,7 @@ from .profile import Load, Profile, Profiler
 _TIGHTENINGS = 2
 _LEAST_TIGHTENING = 0.95
 _CHUNK_COUNTS = (2, 4)
+_FINALISTS = 3
 _CUT_TOLERANCE = 0.002
 
 
@@ -127,8 +128,14 @@ class PipelineSearch:
             raise self._impossible()
         if later and (leader := best()):
             found += self._try(leader.submeshes, later[0], leader.profile.mesh, budget, limits)
+        fitting = sorted((c for c in found if c.peak_bytes <= budget), key=lambda c: c.seconds)
+        for place, rough in enumerate(fitting[:_FINALISTS]):
+            self._report(f"refining the cuts of {len(rough.submeshes)} stages")
+            cutoff = min(c.seconds for c in fitting) if place else math.inf
+            refined = self._fitted(rough, budget, limits, cutoff) or rough
+            fitting[place] = min(refined, rough, key=lambda candidate: candidate.seconds)
         return Outcome(
-            sorted((c for c in found if c.peak_bytes <= budget), key=lambda c: c.seconds),
+            sorted(fitting, key=lambda c: c.seconds),
             sorted((c for c in found if c.peak_bytes > budget), key=lambda c: c.peak_bytes),
         )
 
@@ -136,7 +143,7 @@ class PipelineSearch:
         """For one stage: the cheapest options that save a share of what the leanest do."""
         (submeshes,), request = self._request.submeshes, self._request
         line = self._try(submeshes, request.schedules, request.mesh, budget, limits)[0].line
-        leanest, chunks = leanest_partition(line), (0,) * len(line.layers)
+        leanest, chunks = leanest_partition(line, limits), (0,) * len(line.layers)
         assert leanest is not None
         most, least = (line.peak_bytes(p).max() for p in (Partition(chunks, chunks), leanest))
 
@@ -189,24 +196,35 @@ class PipelineSearch:
         budget: int,
         limits: Limits,
     ) -> Candidate | None:
-        """The ILP's memory is linear, and leaves out some arrays in transit. So each answer is
-        followed instruction by instruction, and if it overflows the ILP is given less."""
+        """A rough cut that fits, or else the leanest."""
         hops = itertools.pairwise(submeshes[stage] for stage in schedule.route)
         links = tuple(itertools.starmap(self._topology.link, hops))
         slowest = self._topology.link(submeshes[0], submeshes[-1])
         layers = price_layers(profile, slowest, self._request.stages)
         line = Line(layers, schedule, links, self._cut.forced_cuts if len(submeshes) > 1 else ())
-        allowance, limits = float(budget), replace(limits, tolerance=_CUT_TOLERANCE)
+        if (partition := leanest_partition(line, limits)) is None:
+            return None
+        leanest = Candidate(submeshes, profile, line, partition)
+        return self._fitted(leanest, budget, limits) or leanest
+
+    def _fitted(
+        self, start: Candidate, budget: int, limits: Limits, cutoff: float | None = None
+    ) -> Candidate | None:
+        """Cuts the line of `start` again: roughly, unless there is a time to beat.
+
+        The ILP's memory is linear, and leaves out some arrays in transit. So each answer is
+        followed instruction by instruction, and if it overflows the ILP is given less.
+        """
+        line, allowance, limits = start.line, float(budget), replace(limits, tolerance=_CUT_TOLERANCE)
         for _ in range(_TIGHTENINGS + 1):
-            partition, bound = fastest_partition(line, allowance, limits)
+            partition, bound = fastest_partition(line, allowance, limits, cutoff or math.inf, cutoff is None)
             if partition is None:
-                break
-            candidate = Candidate(submeshes, profile, line, partition, bound)
+                return None
+            candidate = replace(start, partition=partition, bound=bound)
             if candidate.peak_bytes <= budget:
                 return candidate
             allowance = line.peak_bytes(partition).max() * budget / candidate.peak_bytes
-        leanest = leanest_partition(line)
-        return leanest and Candidate(submeshes, profile, line, leanest)
+        return None
 
     def _schedules(self, name: str, stages: int) -> Iterator[Schedule]:
         cut, request = self._cut, self._request

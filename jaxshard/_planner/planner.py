@@ -22,21 +22,19 @@ _HEADROOM = 0.05
 """The share of a device that the default budget leaves for the memory model's error."""
 
 
-def plan_graph(
-    graph: Graph,
-    program: Program,
-    topology: Topology,
-    mesh: MeshLayout | None,
-    budget: int | None,
-    time_limit: float,
-    report: Callable[[str], None],
-) -> tuple[Plan, Decisions]:
-    hardware = topology.hardware
+def mesh_search(
+    graph: Graph, topology: Topology, mesh: MeshLayout | None, report: Callable[[str], None]
+) -> MeshSearch:
     report(f"analysing {len(graph.ops):,} ops")
-    model = build_model(graph, COMPILERS[hardware.platform])
+    return MeshSearch(build_model(graph, COMPILERS[topology.hardware.platform]), topology, mesh, report)
+
+
+def plan_graph(
+    search: MeshSearch, program: Program, budget: int | None, time_limit: float
+) -> tuple[Plan, Decisions]:
+    model, hardware = search.model, search.topology.hardware
     limit = budget or default_budget(hardware)
-    limits = Limits(deadline=time.monotonic() + time_limit)
-    outcome = MeshSearch(model, topology, mesh, report).fastest(limit, limits)
+    outcome = search.fastest(limit, Limits(deadline=time.monotonic() + time_limit))
     decisions, solution = Decisions(model, outcome), outcome.solution
     gap = max(0.0, 1 - solution.bound / solution.cost) if solution.cost else 0.0
     plan = Plan(

@@ -69,6 +69,11 @@ class MeshSearch:
         bound, timed_out = min(standings.bound, best.solution.bound), limits.seconds_left() <= 0
         return replace(best, solution=replace(best.solution, bound=bound, timed_out=timed_out))
 
+    def least_bytes(self) -> float:
+        """A quick bound: the peak if every buffer could be at its smallest."""
+        problems = (self._price(mesh, "bounding memory on")[1] for mesh in self._coarse_meshes())
+        return min(problem.least_peak() for problem in problems)
+
     def _race(
         self, meshes: list[MeshLayout], standings: _Standings, budget: float, limits: Limits
     ) -> _Standings:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -41,6 +42,8 @@ from .tracing import trace
 from .whole_planner import WholePlanner
 
 _RECOMPUTE_TRIES = 3
+_MOST_RECOMPUTED = 1 / 3
+"""The largest share of a step that recomputing can take."""
 _LARGE_ELEMENTS = 2**18
 
 
@@ -106,29 +109,35 @@ class StagedPlanner:
         return [plan]
 
     def _one_stage(self, budget: int, table: list[Alternative]) -> list[Plan]:
+        cutoff = min((row.step_seconds or math.inf for row in table), default=math.inf)
         try:
-            plan = self._least_recompute(budget)
+            plan = self._least_recompute(budget, cutoff)
         except MemoryBudgetError as error:
             table.append(_unpipelined("", None, error.minimum_bytes))
             raise
         table.append(_unpipelined(str(plan.stages[0]._mesh), plan.step_seconds, plan.peak_bytes))
         return [plan]
 
-    def _least_recompute(self, budget: int) -> Plan:
+    def _least_recompute(self, budget: int, cutoff: float) -> Plan:
         """A single program is planned whole. The ILP of cuts, on a line of one stage, only says
         which layers to recompute to save a given share of what all of them would."""
         step, ranges = self._read(False)[1], self._options.staging.recompute
         count = step.layers.hidden_count
         if ranges is not None or not step.gradients or not count:
             return self._with_options(options_by_layer(ranges or (), count), budget)
-        try:
-            return self._with_options(["none"] * count, budget)
-        except MemoryBudgetError as error:
-            plain = error
-        try:
-            best = self._with_options(["full"] * count, budget)
-        except MemoryBudgetError as error:
-            raise min(plain, error, key=lambda error: error.minimum_bytes) from None
+        plain, errors = self._whole(None).least_bytes(), []
+        # Finding that nothing fits is slow, so what seems hopeless is left for last.
+        for option in ("none", "full") if plain <= budget else ("full", "none"):
+            try:
+                best = self._with_options([option] * count, budget)
+                break
+            except MemoryBudgetError as error:
+                errors.append(error)
+                plain = error.minimum_bytes if option == "none" else plain
+        else:
+            raise min(errors, key=lambda error: error.minimum_bytes)
+        if option == "none" or best.step_seconds * (1 - _MOST_RECOMPUTED) > cutoff:
+            return best
 
         program, cut = self._read(False)[0], self._cut(False)
         request = request_of(
@@ -136,7 +145,7 @@ class StagedPlanner:
         )
         with planning(program.name) as report:
             saving = self._search(False, request, report).savings(budget, self._limits())
-        share = (plain.minimum_bytes - budget) / (plain.minimum_bytes - best.peak_bytes)
+        share = (plain - budget) / (plain - best.peak_bytes)
         for _ in range(_RECOMPUTE_TRIES):
             try:
                 lighter = self._with_options(saving(share), budget)

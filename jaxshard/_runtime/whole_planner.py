@@ -1,6 +1,8 @@
 """Plans a function as one program."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 
 import jax
 
@@ -11,7 +13,8 @@ from .._lowering.passes import lower_unplanned, read_graph
 from .._lowering.shardings import AnyMesh
 from .._plan.plan import Plan
 from .._planner.listing import list_strategies
-from .._planner.planner import plan_graph
+from .._planner.planner import mesh_search, plan_graph
+from .._planner.search import MeshSearch
 from . import reuse
 from .calls import Call, Convention
 from .debug import Debugger
@@ -49,20 +52,26 @@ class WholePlanner:
         self._options, self._debugger = options, debugger
 
     def solve(self, budget: int | None) -> Plan:
-        program, target, seconds = self._program, self.target, self._options.time_limit
-        with planning(program.name) as report:
-            report("lowering")
-            layout = target.fixed_layout()
-            plan, decisions = plan_graph(
-                self._graph, program, target.topology, layout, budget, seconds, report
-            )
+        with self._searching() as search:
+            plan, decisions = plan_graph(search, self._program, budget, self._options.time_limit)
         self._debugger.show("strategies.txt", lambda: list_strategies(decisions))
         return plan
+
+    def least_bytes(self) -> float:
+        """No plan needs less."""
+        with self._searching() as search:
+            return search.least_bytes()
 
     def apply(self, plan: Plan) -> Specialization:
         if self._options.plan is not None:
             reuse.check_applies(plan, self._program, self.target)
         return Specialization(self._program, self._call, self.target, plan)
+
+    @contextlib.contextmanager
+    def _searching(self) -> Iterator[MeshSearch]:
+        with planning(self._program.name) as report:
+            report("lowering")
+            yield mesh_search(self._graph, self.target.topology, self.target.fixed_layout(), report)
 
     @functools.cached_property
     def _graph(self) -> Graph:

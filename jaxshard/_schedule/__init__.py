@@ -1,4 +1,4 @@
 """Pipelines as plain numbers: the order of tasks, their timing, and where to cut.
 
-tasks ─► simulate ─► cuts
+tasks ─► simulate ─► partition ─► ilp ─► cuts
 """

@@ -1,199 +1,107 @@
-"""The ILP that cuts a line of layers into chunks, and chooses what each layer recomputes.
+"""Solves the ILP of cuts, whose chains of waits are too many to list.
 
-Equal layers that stand together are a *run*. An integer `n[v, c]` counts the layers in chunk `c`
-that are of variant `v`: a run, under one of its options.
-
-    minimise    pipeline time + the longest update
-    subject to  every layer is placed, and runs stay in order             `_order`
-                a marker's neighbours are on different stages             `_forced_cuts`
-                resident + in flight + working bytes <= budget            `_memory`
-                pipeline time >= the length of each chain of waits        `fastest_partition`
-
-The schedule fixes who waits for whom, so each chain's length is linear in `n`, and the longest is
-exactly the simulated time. There are too many to list. Each round simulates the answer so far,
-and adds the chain that was critical, until the ILP's time is the simulator's.
+Each round simulates the answer so far, and adds the chain that was critical, until the ILP's time
+is the simulator's. That is exact, but with many chunks it takes too many rounds: the ILP strays to
+cuts that only look good. So the even splits are tried first, and the best answer is polished by
+moving one layer at a time.
 """
 
-import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from .._solver.ilp import _interruptibly
 from .._solver.limits import Limits
+from .ilp import CutProgram, Neighbourhood
 from .partition import Line, Partition
+from .placement import Placement
 from .simulate import Simulation, Timing
-from .tasks import Phase
 
-_MOST_ROUNDS = 200
-_THRIFT = 1e-5
-"""The weight of all work, so that a stage with time to spare still recomputes only as it must."""
+_EFFORT = 2**13
+"""The rounds that the ILP gets over all partitions, times the cube of the number of chunks."""
+_MOST_ROUNDS = 100
+_POLISHING_EFFORT = 2**8
+"""The rounds of single moves, times the number of chunks."""
 
 
 def fastest_partition(
-    line: Line, budget: float, limits: Limits, cutoff: float = math.inf
+    line: Line, budget: float, limits: Limits, cutoff: float = math.inf, is_rough: bool = False
 ) -> tuple[Partition | None, float]:
-    """The best partition found, or `None` if none fits; and a bound below the time of any."""
-    program = _Program(line, budget)
-    paths = {tuple(path) for path in _likely_paths(line)}
-    best, best_seconds, bound = None, math.inf, 0.0
-    for _ in range(_MOST_ROUNDS):
-        partition, lower = program.fastest(np.array(sorted(paths)), limits)
-        if partition is None:
-            break
-        bound = max(bound, lower)
-        if (seconds := line.step_seconds(partition)) < best_seconds:
-            best, best_seconds = partition, seconds
-        path = tuple(Simulation(line.schedule, line.timing(partition)).critical_path())
-        is_closed = path in paths or limits.is_closed(best_seconds, bound, 0)
-        if is_closed or bound >= cutoff or limits.seconds_left() <= 0:
-            break
-        paths.add(path)
-    return best, min(bound, best_seconds)
+    """The best partition found, or `None` if none fits; and a bound below the time of any.
+
+    Once it is clear that none beats `cutoff`, any that fits will do. If `is_rough`, so will the
+    better of the even splits.
+    """
+    search, chunks = _Search(line, budget, limits, cutoff), len(line.schedule.route)
+    for split in dict.fromkeys(_even_splits(line)):
+        search.improve(2, lambda _, split=split: Neighbourhood(split, 0))  # type: ignore[misc]
+    rounds = min(_EFFORT // chunks**3, _MOST_ROUNDS) * (not is_rough)
+    search.improve(max(rounds, search.best is None), lambda _: None)
+    if search.best is not None and not is_rough:
+        search.improve(_POLISHING_EFFORT // chunks, lambda best: Neighbourhood(best.chunks, 1))
+    return search.best, min(search.bound, search.seconds)
 
 
-def leanest_partition(line: Line) -> Partition | None:
+class _Search:
+    def __init__(self, line: Line, budget: float, limits: Limits, cutoff: float) -> None:
+        self._line, self._limits, self._cutoff = line, limits, cutoff
+        self._program = CutProgram(line, budget)
+        self._paths = np.unique(list(_likely_paths(line)), axis=0)
+        self.best: Partition | None = None
+        self.seconds, self.bound = math.inf, _least_seconds(line, self._paths)
+
+    def improve(self, rounds: int, near: Callable[[Any], Neighbourhood | None]) -> None:
+        """`near` gives, from the best so far, where to look; or `None` for everywhere."""
+        line, limits = self._line, self._limits
+        for _ in range(rounds):
+            is_settled = self.bound >= self._cutoff or limits.is_closed(self.seconds, self.bound, 0)
+            if self.best is not None and (is_settled or limits.seconds_left() <= 0):
+                return
+            where = near(self.best)
+            partition, lower = self._program.fastest(self._paths, where, limits)
+            if where is None:
+                self.bound = max(self.bound, lower)
+            if partition is None or limits.is_closed(self.seconds, lower, 0):
+                return
+            path = Simulation(line.schedule, line.timing(partition)).critical_path()
+            is_new = not (self._paths == path).all(axis=1).any()
+            self._paths = np.vstack([self._paths, path])
+            if (seconds := line.step_seconds(partition)) < self.seconds:
+                self.best, self.seconds = partition, seconds
+            if not is_new and where == near(self.best):
+                return
+
+
+def _even_splits(line: Line) -> Iterator[tuple[int, ...]]:
+    """By the number of layers, and by their time."""
+    count = len(line.schedule.route)
+    yield 0, *Placement.even(range(count), len(line.layers) - 2).hidden, count - 1
+    work = np.array([sum(layer.options[0].seconds) for layer in line.layers])
+    middles = (work.cumsum() - work / 2)[1:-1] / (work.sum() or 1)
+    yield 0, *np.minimum(middles * count, count - 1).astype(int).tolist(), count - 1
+
+
+def leanest_partition(line: Line, limits: Limits) -> Partition | None:
     """The one whose fullest stage holds least; `None` if the layers cannot be laid out at all."""
-    return _Program(line, math.inf).leanest()
+    return CutProgram(line, math.inf).leanest(limits)
 
 
 def _likely_paths(line: Line) -> Iterator[np.ndarray]:
-    """For each stage, the chain that is critical if that stage is the slowest."""
-    schedule = line.schedule
+    """The chains that are critical if one stage is a little slower, or one chunk much slower."""
+    schedule, route = line.schedule, np.array(line.schedule.route)
     shape = np.mean([layer.options[0].seconds for layer in line.layers], axis=0)
-    for stage in range(schedule.stage_count):
-        slowness = 1 + 0.1 * (np.array(schedule.route) == stage)
-        timing = Timing(np.outer(slowness, shape), np.full(len(line.links), shape.sum() / 100))
+    slowness = [1 + 0.1 * (route == stage) for stage in range(schedule.stage_count)]
+    slowness += list(1 + np.eye(len(route))) if len(route) > schedule.stage_count else []
+    for factors in slowness:
+        timing = Timing(np.outer(factors, shape), np.full(len(line.links), shape.sum() / 100))
         yield Simulation(schedule, timing).critical_path()
 
 
-class _Program:
-    def __init__(self, line: Line, budget: float) -> None:
-        import cvxpy  # It takes a second to import, and a saved plan never needs it.
-
-        self._cvxpy, self._line, layers = cvxpy, line, line.layers
-        edges = {0, 1, len(layers) - 1, *line.forced_cuts}
-        self._firsts = [i for i in range(len(layers)) if i in edges or layers[i] != layers[i - 1]]
-        self._sizes = np.diff([*self._firsts, len(layers)])
-        self._variants = [
-            (run, layers[first], index)
-            for run, first in enumerate(self._firsts)
-            for index in range(len(layers[first].options))
-        ]
-        self._options = [layer.options[index] for _, layer, index in self._variants]
-        route = np.array(line.schedule.route)
-        self._hosts = 1.0 * (route[:, None] == np.arange(line.schedule.stage_count))
-        self._runs = 1.0 * (np.arange(len(self._firsts))[:, None] == [v[0] for v in self._variants])
-
-        most = self._runs.T @ self._sizes[:, None] * self._allowed()
-        self._counts = cvxpy.Variable(most.shape, integer=True, bounds=[0 * most, most])
-        self._so_far = self._runs @ self._counts @ np.triu(np.ones((len(route), len(route))))
-        """For each run and chunk, the layers in that chunk or an earlier one."""
-        self._begun = cvxpy.Variable(self._so_far.shape, boolean=True)
-
-        # HiGHS's tolerances are absolute, so both kinds of figure are scaled to about 1000.
-        work = sum(sum(layer.options[0].seconds) + layer.update_seconds for layer in layers)
-        self._second = work * line.schedule.microbatches / len(self._hosts.T) / 1e3 or 1.0
-        size = sum(layer.resident_bytes + max(layer.options[0][2:]) for layer in layers)
-        self._byte = size / len(self._hosts.T) / 1e3 or 1.0
-        self._peak = cvxpy.Variable()
-        self._budget = budget
-        self._constraints = [*self._order(), *self._forced_cuts(), *self._memory()]
-
-    def fastest(self, paths: np.ndarray, limits: Limits) -> tuple[Partition | None, float]:
-        cvxpy, line = self._cvxpy, self._line
-        seconds = np.array([option.seconds for option in self._options]) / self._second
-        work = cvxpy.vec(self._counts.T @ seconds, order="C")
-        split = len(line.schedule.route) * len(Phase)
-        lengths = paths[:, :split] @ work
-        if line.links:
-            lengths += paths[:, split:] @ self._transfers()
-        updates = np.array([layer.update_seconds for _, layer, _ in self._variants]) / self._second
-        time = cvxpy.max(lengths) + cvxpy.max(updates @ self._counts @ self._hosts)
-        thrift = _THRIFT * cvxpy.sum(work)
-        fits = [self._peak <= self._budget / self._byte] if self._budget < math.inf else []
-        partition, gap = self._solve(time + thrift, fits, limits.tolerance / 2)
-        if partition is None:
-            return None, math.inf
-        if (excess := line.peak_bytes(partition).max() - self._budget) > 0:  # within tolerance
-            self._budget -= excess + 1e-5 * self._byte
-            return self.fastest(paths, limits)
-        return partition, (time.value - gap) * self._second
-
-    def leanest(self) -> Partition | None:
-        return self._solve(self._peak, [], 0)[0]
-
-    def _allowed(self) -> np.ndarray:
-        """For each variant, the chunks that it may be in."""
-        route = np.array(self._line.schedule.route)
-        ends = {0: 0, len(self._firsts) - 1: len(route) - 1}
-        return np.array(
-            [
-                route == layer.stage
-                if layer.stage is not None
-                else np.arange(len(route)) == ends.get(run, np.arange(len(route)))
-                for run, layer, _ in self._variants
-            ]
-        )
-
-    def _order(self) -> Iterator[Any]:
-        so_far, begun, sizes = self._so_far, self._begun, np.diag(self._sizes)
-        yield so_far[:, -1] == self._sizes
-        yield begun <= so_far
-        yield so_far <= sizes @ begun
-        yield so_far[:-1] >= sizes[:-1, :-1] @ begun[1:]
-        if self._line.layers[0].stage is None:
-            yield self._runs[1:-1].sum(axis=0) @ self._counts @ self._hosts >= 1
-
-    def _forced_cuts(self) -> Iterator[Any]:
-        """A cut is at the end of a chunk if all before it, and nothing after it, is placed. It
-        changes stage if that is so at more ends than the route takes to come back."""
-        stages = len(self._hosts.T)
-        for layer in self._line.forced_cuts:
-            run = self._firsts.index(layer)
-            finished = self._cvxpy.Variable(len(self._hosts), boolean=True)
-            yield self._sizes[run - 1] * finished <= self._so_far[run - 1]
-            yield self._so_far[run - 1] <= self._sizes[run - 1] - 1 + finished
-            # Each of these rises from 0 to 1 at the chunk of one of the cut's two neighbours.
-            step = np.eye(len(self._hosts)) - np.eye(len(self._hosts), k=1)
-            yield (finished + self._begun[run]) @ step @ self._hosts <= np.ones(stages)
-
-    def _memory(self) -> Iterator[Any]:
-        cvxpy, schedule = self._cvxpy, self._line.schedule
-        resident = np.array([layer.resident_bytes for _, layer, _ in self._variants]) / self._byte
-        held, stashed, working = np.array([option[2:] for option in self._options]).T / self._byte
-        on_stage = self._counts @ self._hosts
-        is_used = cvxpy.Variable(on_stage.shape, boolean=True)
-        yield on_stage <= np.diag(self._runs.T @ self._sizes) @ is_used
-        fixed = resident @ on_stage + cvxpy.max(np.diag(working) @ is_used, axis=0)
-        moments = [(s, *peak) for s in range(schedule.stage_count) for peak in schedule.peaks[s]]
-        stages, for_backward, for_weight = map(np.array, zip(*moments))
-        in_flight = for_backward @ (held @ self._counts) + for_weight @ (stashed @ self._counts)
-        yield fixed[stages] + in_flight <= self._peak
-
-    def _transfers(self) -> Any:
-        """What crosses the end of a chunk is what the last run that has begun there sends."""
-        sent = [self._line.layers[first].sent_bytes for first in self._firsts]
-        latencies, rates = np.array(self._line.links).T / self._second
-        growth = np.outer(np.diff([0, *sent]), rates)
-        return latencies + self._cvxpy.sum(
-            self._cvxpy.multiply(growth, self._begun[:, :-1]), axis=0
-        )
-
-    def _solve(self, cost: Any, extra: list[Any], gap: float) -> tuple[Partition | None, float]:
-        program = self._cvxpy.Problem(self._cvxpy.Minimize(cost), self._constraints + extra)
-        _interruptibly(lambda: program.solve("HIGHS", threads=1, mip_rel_gap=gap, mip_abs_gap=1e-7))
-        if program.status != self._cvxpy.OPTIMAL:
-            return None, math.inf
-        stats, counts = program.solver_stats.extra_stats, np.rint(self._counts.value).astype(int)
-        # Within a chunk, the earlier layers of a run are the ones that recompute most.
-        places = sorted(
-            (run, chunk, -index)
-            for (run, _, index), row in zip(self._variants, counts)
-            for chunk, count in enumerate(row)
-            for _ in itertools.repeat(None, count)
-        )
-        partition = Partition(tuple(p[1] for p in places), tuple(-p[2] for p in places))
-        return partition, stats.objective_function_value - stats.mip_dual_bound
+def _least_seconds(line: Line, paths: np.ndarray) -> float:
+    """The longest chain is no shorter than the mean one, in which each layer is at its cheapest."""
+    chunks = len(line.schedule.route)
+    counts = paths.mean(axis=0)[: -len(line.links) or None].reshape(chunks, -1)
+    work = sum(min((counts @ o.seconds).min() for o in layer.options) for layer in line.layers)
+    updates = sum(layer.update_seconds for layer in line.layers)
+    return float(work + updates / line.schedule.stage_count)

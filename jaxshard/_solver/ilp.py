@@ -27,7 +27,7 @@ from .problem import Candidates, Choices, Costs, Term
 
 _NEGLIGIBLE = 1e-6
 # These pay on hard programs that are solved once. Ours are small, and many.
-_SLOW_HEURISTICS = dict.fromkeys(
+SLOW_HEURISTICS = dict.fromkeys(
     (
         "mip_allow_restart",
         "mip_heuristic_run_rins",
@@ -182,11 +182,11 @@ class IntegerProgram:
         }
         if integral:
             options |= {"mip_rel_gap": limits.tolerance / 4, "mip_max_nodes": limits.branches}
-            options |= _SLOW_HEURISTICS
+            options |= SLOW_HEURISTICS
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Solution may be inaccurate")
-                _interruptibly(lambda: program.solve(cvxpy.HIGHS, **options))
+                interruptibly(lambda: program.solve(cvxpy.HIGHS, **options))
         except cvxpy.SolverError:
             return None
         values = variables.value
@@ -204,7 +204,7 @@ class IntegerProgram:
         return Answer(values, cost, cost, np.maximum(prices, 0))
 
 
-def _interruptibly(work: Callable[[], object]) -> None:
+def interruptibly(work: Callable[[], object]) -> None:
     """Python sees Ctrl-C only between its own instructions, so HiGHS runs in another thread."""
     outcome: Future[object] = Future()
 
