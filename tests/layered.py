@@ -7,7 +7,7 @@ import optax
 
 import jaxshard
 
-from .support import assert_close, normal
+from .support import assert_close, mlp_loss, normal
 
 VOCABULARY = 64
 
@@ -87,6 +87,26 @@ def transformer_case(microbatches=4, batch=16, length=8, **shape):
     params, optimizer = transformer_weights(**shape), clipped_adam()
     step = training(transformer_loss, optimizer, microbatches=microbatches)
     return step, (params, jax.device_get(optimizer.init(params)), tokens(batch, length))
+
+
+def mlp_case(layers=4, loss=mlp_loss, optimizer=None, **options):
+    params, optimizer = (
+        [normal(8, 8, seed=i) / 3 for i in range(layers)],
+        optimizer or optax.sgd(0.1),
+    )
+    step = training(loss, optimizer, **{"microbatches": 2} | options)
+    return step, (params, jax.device_get(optimizer.init(params)), normal(8, 8, seed=99))
+
+
+def scanned_loss(params, x):
+    x, _ = jax.lax.scan(lambda x, w: (jnp.tanh(x @ w["w"] + w["b"]), None), x, params)
+    return jnp.mean(x**2)
+
+
+def stacked_case(loss=scanned_loss, optimizer=None, **options):
+    params, optimizer = {"w": normal(4, 8, 8) / 3, "b": normal(4, 8)}, optimizer or optax.sgd(0.1)
+    step = training(loss, optimizer, **{"microbatches": 2} | options)
+    return step, (params, jax.device_get(optimizer.init(params)), normal(8, 8))
 
 
 def three_steps(step, params, state, *batch):

@@ -13,17 +13,28 @@ import jaxshard
 from .support import assert_close, mlp_args, mlp_step, run_python
 
 
-def test_two_processes_share_one_plan_and_train_as_one():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+def in_two_processes(scenario, *arguments):
+    with socket.socket() as a, socket.socket() as b, socket.socket() as c:
+        ports = [probe.bind(("127.0.0.1", 0)) or probe.getsockname()[1] for probe in (a, b, c)]
     env = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
-    with ThreadPoolExecutor(2) as pool:
-        printed = pool.map(
-            lambda index: run_python("-m", "tests.host", port, index, env=env), range(2)
-        )
-        first, second = (json.loads(text.splitlines()[-1]) for text in printed)
 
+    def run(index):
+        place = index, ports[2], ports[index]
+        printed = run_python("-m", "tests.host", *place, scenario, *arguments, env=env)
+        return json.loads(printed.splitlines()[-1])
+
+    with ThreadPoolExecutor(2) as pool:
+        return list(pool.map(run, range(2)))
+
+
+def test_a_pipeline_runs_across_two_processes():
+    first, second = in_two_processes("pipeline")
+    assert first["losses"] == second["losses"]
+    assert (first["local_layers"], second["local_layers"]) == ([0, 1], [2, 3])
+
+
+def test_two_processes_share_one_plan_and_train_as_one():
+    first, second = in_two_processes("sharded")
     (params, x), losses = mlp_args(batch=64), []
     for _ in range(3):
         params, loss = mlp_step(params, x)

@@ -1,5 +1,7 @@
 """Pipelines run, and agree with `jax.jit` of the same step."""
 
+from itertools import pairwise
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,8 +13,15 @@ import jaxshard
 from jaxshard import Placement
 
 from . import layered
-from .layered import assert_trains_as_jit, training, transformer_case
-from .support import EAGER, assert_close, is_split, mesh, mlp_loss, normal
+from .layered import (
+    assert_trains_as_jit,
+    mlp_case,
+    scanned_loss,
+    stacked_case,
+    training,
+    transformer_case,
+)
+from .support import EAGER, assert_close, is_split, mesh, normal
 
 SCHEDULES = ["gpipe", "1f1b", "interleaved", "zero_bubble_v"]
 TWO = {"stages": 2, "devices": jax.devices()[:2]}
@@ -20,23 +29,6 @@ TWO = {"stages": 2, "devices": jax.devices()[:2]}
 
 def devices_of(array):
     return sorted(device.id for device in array.sharding.device_set)
-
-
-def mlp_case(layers=4, loss=mlp_loss, optimizer=None, **options):
-    params, optimizer = [normal(8, 8, seed=i) / 3 for i in range(layers)], optimizer or optax.sgd(0.1)
-    step = training(loss, optimizer, **{"microbatches": 2} | options)
-    return step, (params, jax.device_get(optimizer.init(params)), normal(8, 8, seed=99))
-
-
-def scanned_loss(params, x):
-    x, _ = jax.lax.scan(lambda x, w: (jnp.tanh(x @ w["w"] + w["b"]), None), x, params)
-    return jnp.mean(x**2)
-
-
-def stacked_case(loss=scanned_loss, optimizer=None, **options):
-    params, optimizer = {"w": normal(4, 8, 8) / 3, "b": normal(4, 8)}, optimizer or optax.sgd(0.1)
-    step = training(loss, optimizer, **{"microbatches": 2} | options)
-    return step, (params, jax.device_get(optimizer.init(params)), normal(8, 8))
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
@@ -86,13 +78,15 @@ def convolutional_loss(params, images):
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_a_convolutional_net_with_skips_and_unequal_stages(schedule):
     def kernels(channels):
-        return [normal(new, old, 3, 3) / (3 * old**0.5) for old, new in zip(channels, channels[1:])]
+        return [normal(new, old, 3, 3) / (3 * old**0.5) for old, new in pairwise(channels)]
 
     params = {"down": kernels([2, 4, 6, 8]), "up": kernels([8, 8, 6, 4])}
     optimizer = optax.sgd(0.1, momentum=0.9)
     step = training(convolutional_loss, optimizer, microbatches=2)
     args = params, jax.device_get(optimizer.init(params)), normal(4, 2, 16, 16)
-    plan, _ = assert_trains_as_jit(step, args, stages=4, schedule=schedule, hardware=EAGER, recompute=[])
+    plan, _ = assert_trains_as_jit(
+        step, args, stages=4, schedule=schedule, hardware=EAGER, recompute=[]
+    )
     assert len(plan.layers) == 8
     assert len({[x.stage for x in plan.layers[1:-1]].count(stage) for stage in range(4)}) > 1
 
@@ -111,12 +105,21 @@ def test_aux_frozen_weights_penalties_and_work_around_the_loop():
 
     def step(params, frozen, x, key):
         key, own = jax.random.split(key)
-        gradient = jaxshard.value_and_grad(loss, microbatches=2, has_aux=True, split_argnums=2, key_argnums=3)
-        (value, aux), grads = gradient(jax.tree.map(lambda w: w * 2, params), frozen, x - 1, own, scale=0.9)
+        gradient = jaxshard.value_and_grad(
+            loss, microbatches=2, has_aux=True, split_argnums=2, key_argnums=3
+        )
+        (value, aux), grads = gradient(
+            jax.tree.map(lambda w: w * 2, params), frozen, x - 1, own, scale=0.9
+        )
         return jax.tree.map(lambda w, g: w - 0.1 * g, params, grads), frozen, key, value, aux, 7
 
     params = {"layers": [normal(8, 8, seed=i) / 9 for i in range(4)], "unused": normal(3)}
-    args = params, [normal(8, 8, seed=i + 9) / 3 for i in range(4)], normal(4, 8), jax.random.PRNGKey(1)
+    args = (
+        params,
+        [normal(8, 8, seed=i + 9) / 3 for i in range(4)],
+        normal(4, 8),
+        jax.random.PRNGKey(1),
+    )
     got = jaxshard.autoshard(step, stages=4, hardware=EAGER)(*args)
     assert_close(got, jax.jit(step)(*args))
     homes = [[0, 1], [2, 3], [4, 5], [6, 7]]
@@ -236,7 +239,11 @@ def test_the_first_axis_of_a_mesh_runs_over_stages_and_pins_name_the_others():
     def loss(params, x):
         for w in params:
             x = jnp.tanh(x @ w)
-            x = x if jax.sharding.get_abstract_mesh().empty else jax.lax.with_sharding_constraint(x, PartitionSpec("data"))
+            x = (
+                x
+                if jax.sharding.get_abstract_mesh().empty
+                else jax.lax.with_sharding_constraint(x, PartitionSpec("data"))
+            )
         return jnp.mean(x**2)
 
     grid = mesh(2, 2, 2, names=("stage", "data", "model"))

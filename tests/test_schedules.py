@@ -57,7 +57,7 @@ def test_the_worked_example():
 
 def test_recomputing_every_forward_adds_a_third():
     schedule, useful = schedule_of("1f1b", 4, 8), np.tile([1.0, 2, 0], (4, 1))
-    bubble = bubble_of(schedule, Timing(useful + [0, 1, 0], np.zeros(3)), useful)
+    bubble = bubble_of(schedule, Timing(useful + np.array([0, 1, 0]), np.zeros(3)), useful)
     assert bubble.recompute == pytest.approx((1 + 3 / 8) / 3)
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from jax.extend.core import Var
 
-from .._schedule.tasks import Phase, Schedule
+from .._schedule.tasks import Phase, Schedule, Task
 from .cut import Cut
 from .records import Block, Routine
 
@@ -39,6 +39,8 @@ class Listing:
     constants: tuple[int, ...]
     instructions: tuple[Instruction, ...]
     results: tuple[int, ...]
+    tasks: tuple[tuple[int, ...], ...]
+    """For each task of the schedule that has any, its runs: indices into `instructions`."""
 
     @property
     def routines(self) -> list[Routine]:
@@ -54,18 +56,19 @@ def list_instructions(
     slots = _Slots(cut)
     arguments = [slots.write(v, None, stages[cut.homes[v]]) for p in cut.arguments for v in p.vars]
     runs = []
-    for block, microbatch in _runs(cut, schedule, chunks, recompute):
-        stage = stages[block.layer]
+    for block, task in _runs(cut, schedule, chunks, recompute):
+        stage, microbatch = stages[block.layer], None if task is None else task.microbatch
         inputs = tuple([slots.read(var, microbatch, stage) for var in block.inputs])
         outputs = tuple([slots.write(var, microbatch, stage) for var in block.outputs])
-        runs.append(Instruction(block.routine, stage, inputs, outputs))
+        runs.append((Instruction(block.routine, stage, inputs, outputs), task))
     results = [
         slots.read(var, None, stages[cut.homes[cut.carried.get(var, var)]])
         for pieces in cut.results
         for var in pieces.vars
     ]
-    instructions = list(slots.sends(arguments))
-    for run in runs:
+    instructions, tasks = list(slots.sends(arguments)), defaultdict(list)
+    for run, task in runs:
+        tasks[task].append(len(instructions))
         instructions += [run, *slots.sends(run.outputs)]
     return Listing(
         tuple(slots.all),
@@ -73,19 +76,20 @@ def list_instructions(
         tuple(slots.constants),
         _with_frees(instructions, results),
         tuple(results),
+        tuple(tuple(own) for task, own in tasks.items() if task),
     )
 
 
 def _runs(
     cut: Cut, schedule: Schedule, chunks: Sequence[int], recompute: Sequence[str]
-) -> Iterator[tuple[Block, int | None]]:
+) -> Iterator[tuple[Block, Task | None]]:
     blocks: dict[tuple[Phase, int], list[Block]] = defaultdict(list)
     for layer, (chunk, option) in enumerate(zip(chunks, recompute)):
         for phase, block in cut.passes(layer, option, Phase.WEIGHT in schedule.phases).items():
             blocks[phase, chunk].insert(layer if phase is Phase.FORWARD else 0, block)
     yield from ((block, None) for block in cut.before)
-    for phase, chunk, microbatch in schedule.tasks:
-        yield from ((block, microbatch) for block in blocks[phase, chunk])
+    for task in schedule.tasks:
+        yield from ((block, task) for block in blocks[task.phase, task.chunk])
     yield from ((block, None) for block in cut.after)
 
 
@@ -119,7 +123,7 @@ class _Slots:
             for stage, copy in self._copies.get(slot, {}).items():
                 pairs[self.all[slot].stage, stage].append((slot, copy))
         for (_, stage), own in pairs.items():
-            yield Instruction(None, stage, *zip(*own))  # type: ignore[arg-type]
+            yield Instruction(None, stage, *zip(*own))
 
     def _new(self, var: Var, stage: int) -> int:
         self.all.append(Slot(var, stage))

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from jax.extend.core import JaxprEqn, Var
 
-from .._layers.equations import free_variables, size, variables
+from .._layers.equations import Atom, free_variables, size, variables
 from .records import Block, Routines
 
 
@@ -94,5 +94,5 @@ def _rounds(equations: Sequence[JaxprEqn], layer_of: Mapping[JaxprEqn, int]) -> 
     return rounds
 
 
-def _arrays(atoms: Iterable[Var]) -> list[Var]:
+def _arrays(atoms: Iterable[Atom]) -> list[Var]:
     return [var for var in variables(atoms) if size(var) > 1]

@@ -19,6 +19,7 @@ from .._layers.equations import (
     Builder,
     as_function,
     downstream,
+    dtype,
     free_variables,
     has_dtype,
     needed,
@@ -196,6 +197,6 @@ def _phases(
 
 def _is_view(equation: JaxprEqn) -> bool:
     if equation.primitive.name == "convert_element_type":
-        before, after = (x.aval.dtype.itemsize for x in (*equation.invars, *equation.outvars))  # type: ignore[union-attr]
+        before, after = (dtype(x).itemsize for x in (*equation.invars, *equation.outvars))
         return after >= before
     return equation.primitive.name in _VIEWS

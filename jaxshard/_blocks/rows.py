@@ -11,7 +11,7 @@ from .._layers.equations import rank, shape
 
 
 class Thread(NamedTuple):
-    """An axis that runs through an op: its number in each operand that has it, and in the result."""
+    """An axis that runs through an op: its number in the operands that have it, and the result."""
 
     operands: tuple[int | None, ...]
     result: int | None

@@ -73,7 +73,7 @@ def _penalties(
     """A weight is reduced to a scalar, as for an L2 penalty, in the layer that uses it."""
     origins = origins_of(side, step.weights)
     needed_by: dict[Var, int] = defaultdict(lambda: len(step.layers.names) - 1)
-    homes = needed_by.copy()  # type: ignore[attr-defined]
+    homes = needed_by.copy()
     for equation in reversed(step.body):
         layer = layer_of.get(equation, min((needed_by[v] for v in equation.outvars), default=0))
         for var in variables(equation.invars):

@@ -165,7 +165,7 @@ class _Unstacker:
         return [
             (piece, value[(slice(None),) * axis + (slice(i, i + 1),)])
             for i, piece in enumerate(pieces)
-        ]  # type: ignore[index]
+        ]
 
     def _fed(self, inner: Var, outer: Sequence[Var]) -> Iterable[tuple[Var, tuple[Var, ...]]]:
         pieces, axis = self._define(inner)
@@ -212,7 +212,7 @@ class _Unstacker:
 
     def _by_rows(self, equation: JaxprEqn, thread: Thread) -> None:
         (result,), axis, name = equation.outvars, thread.result, equation.primitive.name
-        kind = result.aval if axis is None else _row_type(result, axis)
+        kind: Any = result.aval if axis is None else _row_type(result, axis)
         params = {SHAPE_PARAMETERS[name]: kind.shape} if name in SHAPE_PARAMETERS else {}
         operands = [
             itertools.repeat(self._whole(atom)) if own is None else self._rows(atom, own)

@@ -30,7 +30,7 @@ class Step:
     """The body has variables of its own. `sources`, `sinks` and `gradients` link it to the rest."""
 
     arguments: tuple[Var, ...]
-    constants: Mapping[Var, object]
+    constants: Mapping[Var, Any]
     results: tuple[Var, ...]
     carried: Mapping[int, int]
     before: Sequence[JaxprEqn]
@@ -57,12 +57,14 @@ def read_step(program: Program) -> Step:
         results = builder.splice(program.jaxpr, arguments)
     else:
         results = builder.call(_as_one_microbatch(program), *arguments)
-    results = builder.distinct(results)
+    returned = builder.distinct(results)
     (position,) = [
         i for i, equation in enumerate(builder.equations) if equation.primitive is loop_p
     ]
     loop = builder.equations.pop(position)
-    operands = [x if isinstance(x, Var) else builder.call(jnp.copy, x)[0] for x in loop.invars]
+    operands = variables(
+        x if isinstance(x, Var) else builder.call(jnp.copy, x)[0] for x in loop.invars
+    )
 
     forward, count = loop.params["forward"], loop.params["count"]
     earlier = needed(builder.equations, operands)
@@ -70,14 +72,14 @@ def read_step(program: Program) -> Step:
     return Step(
         arguments=tuple(arguments),
         constants=builder.constants,
-        results=tuple(variables(results)),
+        results=tuple(returned),
         carried=program.carried,
         before=earlier,
         body=forward.equations,
         after=[equation for equation in builder.equations if equation not in is_earlier],
         microbatches=count,
-        weights={var: next(given) for var in forward.weights},  # type: ignore[misc]
-        sources={var: tuple(next(given) for _ in range(count)) for var in forward.data},  # type: ignore[misc]
+        weights={var: next(given) for var in forward.weights},
+        sources={var: tuple(next(given) for _ in range(count)) for var in forward.data},
         sinks={var: tuple(next(made) for _ in range(count)) for var in forward.outputs},
         gradients={var: next(made) for var in forward.trained},
         layers=find_layers(forward),
@@ -129,7 +131,7 @@ def _as_one_microbatch(program: Program) -> Callable[..., Any]:
     if heaviest is not None and matrices[heaviest] <= min(closed_over, 1):
         heaviest = None
     order = sorted(range(len(roots)), key=lambda position: roots[position] != heaviest)
-    count = roots.count(heaviest)  # type: ignore[arg-type]
+    count = sum(root == heaviest for root in roots)
 
     def function(weights: Sequence[Any], data: Sequence[Any]) -> list[Any]:
         given = dict(zip(order, (*weights, *data)))

@@ -1,21 +1,32 @@
 """Walks the list of instructions. Every process walks all of it, and runs its own stages' part.
 
-Nothing here waits: JAX dispatches runs and transfers asynchronously, and an array is freed when
-its slot is cleared and its last reader has finished.
+JAX dispatches runs and transfers asynchronously, and an array is freed when its slot is cleared and
+its last reader has finished. But results are allocated at dispatch, so a host that ran far ahead
+would undo the schedule's bound on memory. It therefore queues a stage's task only once the task
+before the last has ended.
 """
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import NamedSharding
 
 from .._blocks.instructions import Instruction, Listing
 from .._blocks.records import Routine
+from .._layers.equations import nbytes
 from .transfers import absent, place_all, send
 
 Action = Callable[..., Sequence[Any]]
+
+
+class _Step(NamedTuple):
+    action: Action
+    inputs: Sequence[int] = ()
+    outputs: Sequence[int] = ()
+    freed: Sequence[int] = ()
 
 
 class Executor:
@@ -29,17 +40,13 @@ class Executor:
         """`shardings` has one for each slot, and `compiled` gives a routine for a local stage."""
         self._listing, self._shardings, self._compiled = listing, shardings, compiled
         self._absent = functools.cache(absent)
-        self._blank: list[Any] = [None] * len(listing.slots)
+        self._blank: list[Any] = [None] * (len(listing.slots) + len(listing.tasks))
         placed = place_all(constants, [shardings[slot] for slot in listing.constants])
         for slot, array in zip(listing.constants, placed):
             self._blank[slot] = array
-        self._steps = [
-            (action, each.inputs, each.outputs, each.freed)
-            for each in listing.instructions
-            if (action := self._action(each))
-        ]
-        for slot in {*listing.results, *(slot for step in self._steps for slot in step[1])}:
-            if not _is_local(shardings[slot].mesh):
+        self._steps = list(self._local_steps())
+        for slot in {*listing.results, *(slot for step in self._steps for slot in step.inputs)}:
+            if slot < len(shardings) and not _is_local(shardings[slot].mesh):
                 self._blank[slot] = self._absent(listing.slots[slot].var.aval, shardings[slot])
 
     def run(self, arguments: Sequence[Any]) -> list[Any]:
@@ -54,6 +61,23 @@ class Executor:
                 values[slot] = None
         return [values[slot] for slot in self._listing.results]
 
+    def _local_steps(self) -> Iterator[_Step]:
+        """Each task has a slot of its own, past the listing's, for an array that shows its end."""
+        listing, signs = self._listing, _signs_of_ending(self._listing)
+        starts = {task[0] for task in listing.tasks}
+        queued: dict[int, deque[int]] = defaultdict(deque)
+        for position, each in enumerate(listing.instructions):
+            if (action := self._action(each)) is None:
+                continue
+            if position in starts and len(queued[each.stage]) > 1:
+                oldest = queued[each.stage].popleft()
+                yield _Step(_wait, [oldest], freed=[oldest])
+            yield _Step(action, each.inputs, each.outputs, () if position in signs else each.freed)
+            if position in signs:
+                task, sign = signs[position]
+                queued[each.stage].append(kept := len(listing.slots) + task)
+                yield _Step(lambda array: [array], [sign], [kept], each.freed)
+
     def _action(self, instruction: Instruction) -> Action | None:
         """`None` if this process has no part in it."""
         routine, stage, inputs, outputs, _ = instruction
@@ -63,15 +87,36 @@ class Executor:
         source, target = self._shardings[inputs[0]].mesh, targets[0].mesh
         if _processes(source) != _processes(target):
             return lambda *arrays: send(arrays, targets)
-        return (
-            (lambda *arrays: jax.device_put(list(arrays), targets)) if _is_local(source) else None
-        )
+        if not _is_local(source):
+            return None
+        if len(targets) == 1:  # This takes a third less time than a list does.
+            return lambda array: [jax.device_put(array, targets[0])]
+        return lambda *arrays: jax.device_put(list(arrays), targets)
+
+
+def _signs_of_ending(listing: Listing) -> dict[int, tuple[int, int]]:
+    """For the last run of each task that makes an array which is never donated: the task, and the
+    smallest such array."""
+    runs = listing.instructions
+    donated = {run.inputs[i] for run in runs if run.routine for i in run.routine.in_place.values()}
+    signs = {}
+    for number, task in enumerate(listing.tasks):
+        for position in reversed(task):
+            if kept := [s for s in runs[position].outputs if s not in donated]:
+                signs[position] = number, min(kept, key=lambda s: nbytes(listing.slots[s].var))
+                break
+    return signs
+
+
+def _wait(array: jax.Array) -> Sequence[Any]:
+    array.block_until_ready()
+    return ()
 
 
 @functools.cache
-def _processes(mesh: Mesh) -> frozenset[int]:
+def _processes(mesh: Any) -> frozenset[int]:
     return frozenset(device.process_index for device in mesh.devices.flat)
 
 
-def _is_local(mesh: Mesh) -> bool:
+def _is_local(mesh: Any) -> bool:
     return jax.process_index() in _processes(mesh)

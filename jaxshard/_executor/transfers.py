@@ -4,6 +4,7 @@ Where there are several processes, all must make the same calls, whether or not 
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -43,7 +44,7 @@ def send(arrays: Sequence[Any], targets: Sequence[NamedSharding]) -> list[Any]:
     """From one stage to another, in the same layouts."""
     if not any(map(_is_key, arrays)):
         return jax.device_put(list(arrays), list(targets))
-    return [_on_data(lambda x, to=to: jax.device_put(x, to), x) for x, to in zip(arrays, targets)]  # type: ignore[misc]
+    return [_on_data(partial(jax.device_put, device=to), x) for x, to in zip(arrays, targets)]
 
 
 def on_host(array: Any) -> Any:

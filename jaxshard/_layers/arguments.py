@@ -113,8 +113,8 @@ def sort_arguments(
         raise ValueError(
             f"Argument {min(twice)} is in two of argnums, split_argnums and key_argnums."
         )
-    wanted = {i: _Role.TRAINED for i in trained} | {i: _Role.SPLIT for i in split}
-    wanted |= {i: _Role.KEY for i in keys}
+    wanted = dict.fromkeys(trained, _Role.TRAINED) | dict.fromkeys(split, _Role.SPLIT)
+    wanted |= dict.fromkeys(keys, _Role.KEY)
 
     names = _parameter_names(function)
     pairs, tree = jax.tree.flatten_with_path((args, kwargs))

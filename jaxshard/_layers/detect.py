@@ -5,7 +5,6 @@ numbered group of weights. Between two of them, the cut falls where the fewest b
 """
 
 import itertools
-import os
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
 from .._errors import PlanError
-from .equations import has_matmul, nbytes, nested, scan_parts, shape, size, variables
+from .equations import has_matmul, nbytes, nested, rank, scan_parts, shape, size, variables
 from .forward import Forward
 from .naming import layer_names, members_of
 from .weights import Weight, is_marker, origins_of, trunk_of, weight_rank
@@ -87,8 +86,8 @@ class _Detector:
         if equation.primitive.name != "scan" or equation.params["reverse"]:
             return False
         parts = scan_parts(equation)
-        stacked = [w for var in variables(equation.invars[parts.stacks]) for w in self.origins[var]]
-        has_matrices = any(weight_rank(weight) > 2 for weight in stacked)
+        stacks = (var for var in variables(equation.invars[parts.stacks]) if rank(var) > 2)
+        has_matrices = any(rank(w.var) > 2 for var in stacks for w in self.origins[var])
         is_chain = parts.carry_count > 0 and equation.params["length"] > 0
         return has_matrices and is_chain and has_matmul(equation)
 
@@ -147,7 +146,7 @@ class _Detector:
                 return name
             return f"{name.partition('.')[0]}.row {weight.row}.{name.partition('.')[2]}"
 
-        bits, upstream, seen = {}, {}, defaultdict(int)
+        bits, upstream, seen = dict[str, int](), dict[str, int](), defaultdict[Var, int](int)
         for equation, use in zip(self.trunk, self.uses):
             mask = 0
             for var in variables(equation.invars):
@@ -185,7 +184,8 @@ class _Detector:
         scan = self.trunk[position]
         stacked = variables(scan.invars[scan_parts(scan).stacks])
         paths = [self.names.get(w.var, "") for var in stacked for w in self.origins[var]]
-        parts = os.path.commonprefix([path.split(".") for path in paths if path] or [["layers"]])
+        columns = zip(*[path.split(".") for path in paths if path] or [["layers"]])
+        parts = [same[0] for same in itertools.takewhile(lambda c: len(set(c)) == 1, columns)]
         return tuple(f"{'.'.join(parts)}[{trip}]" for trip in range(scan.params["length"]))
 
     def _starts(self, stretches: list[_Stretch]) -> dict[int, tuple[str, ...]]:

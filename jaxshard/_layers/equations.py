@@ -258,5 +258,5 @@ def _has_pins(equation: JaxprEqn) -> bool:
 
 def _has_users_line(equation: JaxprEqn) -> bool:
     traceback = equation.source_info.traceback
-    codes = traceback.raw_frames()[0] if traceback is not None else ()
+    codes: Iterable[Any] = traceback.raw_frames()[0] if traceback is not None else ()
     return is_users(code.co_filename for code in codes)

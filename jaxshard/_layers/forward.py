@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
-from .equations import Builder, needed, variables
+from .equations import Builder, needed
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,17 +38,18 @@ def trace_forward(
     """
     builder = Builder()
     shared, own = ([Var(jax.typeof(x)) for x in side] for side in (weights, data))
-    # A copy makes each output a variable of its own, even a constant or a repeat.
-    outputs = builder.call(
+    # A copy makes each output a variable of its own, even an input or a repeat.
+    copies = builder.call(
         lambda *inputs: list(map(jnp.copy, function(inputs[: len(shared)], inputs[len(shared) :]))),
         *shared,
         *own,
     )
+    outputs = builder.distinct(copies)
     forward = Forward(
         equations=tuple(needed(builder.equations, outputs, keep_effects=True)),
         weights=(*shared, *builder.constants),
         data=tuple(own),
-        outputs=tuple(variables(outputs)),
+        outputs=tuple(outputs),
         trained=tuple(shared[:trained_count]),
         names=dict(zip(shared, names)),
     )

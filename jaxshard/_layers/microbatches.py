@@ -26,7 +26,7 @@ from .weights import MARKER
 PIPELINED = "pipelined"
 
 tracing_for = jax.make_user_context(None)
-"""`PIPELINED`; or a recompute option for each hidden layer; or `None`. JAX keys its caches on it."""
+"""`PIPELINED`, a recompute option for each hidden layer, or `None`. JAX keys its caches on it."""
 
 loop_p = Primitive("microbatches")
 """Takes the weights, then each datum's microbatches. Returns the same of the outputs, then the
@@ -113,7 +113,7 @@ def stage_boundary(activations: Any) -> Any:
 
 def _loop(function: Callable[..., Any], arguments: Arguments) -> tuple[Any, list[Any]]:
     """The results of all microbatches, stacked, and the summed gradients of the first."""
-    structures = []
+    structures: list[Any] = []
 
     def flat(weights: Sequence[Any], data: Sequence[Any]) -> list[Any]:
         args, kwargs = arguments.rebuilt(weights, data)

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
 from .detect import Layers
-from .equations import as_function, free_variables, needed, renamed, scan_parts, variables
+from .equations import Atom, as_function, free_variables, needed, renamed, scan_parts, variables
 from .forward import Forward
 
 OPTIONS = ("none", "selective", "full")
@@ -18,7 +18,7 @@ OPTIONS = ("none", "selective", "full")
 
 class Range(NamedTuple):
     first: int
-    count: int | None  # type: ignore[assignment]
+    length: int | None
     option: str
 
 
@@ -54,8 +54,9 @@ def options_by_layer(ranges: Iterable[Range], hidden_count: int) -> tuple[str, .
     for first, count, option in ranges:
         stop = hidden_count if count is None else first + count
         if first >= hidden_count or stop > hidden_count:
+            last = max(first, stop - 1)
             raise ValueError(
-                f"The recompute range {(first, count, option)} reaches layer {max(first, stop - 1)}, "
+                f"The recompute range {(first, count, option)} reaches layer {last}, "
                 f"but there are {hidden_count} hidden layers, numbered from 0. A count of None "
                 "runs to the end."
             )
@@ -71,14 +72,14 @@ def recomputing(function: Callable[..., Any], option: str, is_looped: bool = Fal
 
 
 def _is_product_with_weights(primitive: Any, *types: Any, **params: Any) -> bool:
-    """These are dear to redo and small to keep. Attention's, which have batch dimensions, are not."""
+    """These are dear to redo and small to keep. Attention's, with batch dimensions, are not."""
     if primitive.name == "dot_general":
         return not params["dimension_numbers"][1][0]
     return primitive.name == "conv_general_dilated"
 
 
 def with_recompute(forward: Forward, layers: Layers, options: Sequence[str]) -> Callable[..., Any]:
-    """`forward` as a function of its weights and its data, under `options` for its hidden layers."""
+    """`forward` as a function of its weights and data, under `options` for its hidden layers."""
     options = ["none", *options, "none"]
     side = [equation for equation in forward.equations if equation not in layers.of]
     readers = {v: e for e in forward.equations for v in variables(e.invars)}
@@ -86,7 +87,7 @@ def with_recompute(forward: Forward, layers: Layers, options: Sequence[str]) -> 
     def run(weights: Sequence[Any], data: Sequence[Any]) -> list[Any]:
         values = dict(zip((*forward.weights, *forward.data), (*weights, *data)))
 
-        def evaluate(own: list[JaxprEqn], wanted: list[Var], option: str) -> list[Any]:
+        def evaluate(own: list[JaxprEqn], wanted: Sequence[Atom], option: str) -> list[Any]:
             equations = [*needed(side, free_variables(own, wanted), values), *own]
             inputs = free_variables(equations, wanted)
             function = recomputing(as_function(equations, inputs, wanted), option)
@@ -115,10 +116,10 @@ def _scan_in_runs(scan: JaxprEqn, operands: list[Any], options: Sequence[str]) -
     shared, carry = operands[: parts.carries.start], operands[parts.carries]
 
     def trip(carry: list[Any], rows: list[Any]) -> tuple[list[Any], list[Any]]:
-        results = jax.extend.core.jaxpr_as_fun(scan.params["jaxpr"])(*shared, *carry, *rows)
+        results = jaxpr_as_fun(scan.params["jaxpr"])(*shared, *carry, *rows)
         return results[: parts.carry_count], results[parts.carry_count :]
 
-    start, outputs = 0, []
+    start, outputs = 0, list[Any]()
     for option, run in itertools.groupby(options):
         stop = start + len(list(run))
         stacks = [stack[start:stop] for stack in operands[parts.stacks]]

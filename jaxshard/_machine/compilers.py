@@ -78,6 +78,10 @@ COMPILERS = {
 }
 
 
+CPU_RECOMPUTE_OPTIONS = {"xla_disable_hlo_passes": "cse_barrier_expander"}
+"""The CPU compiler would drop `jax.checkpoint`'s barriers, and then merge what is recomputed."""
+
+
 def tpu_memory_options(budget: int, fixed_bytes: int) -> dict[str, int]:
     """Has the TPU compiler schedule and recompute for `budget`. It aims at the bytes that are live
     at once, and takes up to twice as many for the temporaries among them."""

@@ -30,7 +30,7 @@ def footprint(
     known = {var: size_of(var) for var in {slot.var for slot in listing.slots}}
     sizes = np.array([known[slot.var] for slot in listing.slots], dtype=float)
     starts, stops = [0] * len(sizes), [end] * len(sizes)
-    working, overwritten = np.zeros((stages.max(initial=0) + 1, end)), {}
+    working, overwritten = np.zeros((stages.max(initial=0) + 1, end)), dict[int, int]()
     for time, (routine, stage, inputs, outputs, freed) in enumerate(listing.instructions):
         for slot in outputs:
             starts[slot] = time
@@ -43,7 +43,6 @@ def footprint(
         stops[slot] = end
     for slot, time in overwritten.items():
         stops[slot] = time
-    changes = np.zeros((len(working), end + 1))
-    np.add.at(changes, (stages, starts), sizes)
-    np.subtract.at(changes, (stages, stops), sizes)
-    return Footprint(sizes, np.array([starts, stops]).T, changes.cumsum(axis=1)[:, :end] + working)
+    changes, lifetimes = np.zeros((len(working), end + 1)), np.array([starts, stops]).T
+    np.add.at(changes, (stages[:, None], lifetimes), np.outer(sizes, [1, -1]))
+    return Footprint(sizes, lifetimes, changes.cumsum(axis=1)[:, :end] + working)

@@ -6,7 +6,7 @@ between stages without being resharded, and the cuts can be chosen afterwards fr
 
 import functools
 import itertools
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -110,13 +110,13 @@ class Profiler:
 
 
 def _shared_arrays(catalogue: Catalogue, load: Load, pins: Mapping[Var, Pin]) -> list[SharedArray]:
-    copies: Counter[int | None] = Counter()
+    copies: dict[int | None, float] = defaultdict(float)
     for residents, variants in zip(catalogue.residents, catalogue.variants):
         for var in residents:
-            copies[catalogue.array(var)] += load.share  # type: ignore[assignment]
+            copies[catalogue.array(var)] += load.share
         for var in catalogue.waiting_for(Phase.BACKWARD, variants[-1].passes):
-            copies[catalogue.array(var)] += load.share * load.in_flight  # type: ignore[assignment]
-    names = {catalogue.array(var): name for var, name in reversed(catalogue.cut.paths.items())}
+            copies[catalogue.array(var)] += load.share * load.in_flight
+    names = {catalogue.array(var): name for var, name in [*catalogue.cut.paths.items()][::-1]}
     pinned = {catalogue.array(var): pin for var, pin in pins.items()}
     return [
         SharedArray(names.get(array, f"shared{array}"), copies[array], pinned.get(array))

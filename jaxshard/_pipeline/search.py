@@ -215,9 +215,15 @@ class PipelineSearch:
         The ILP's memory is linear, and leaves out some arrays in transit. So each answer is
         followed instruction by instruction, and if it overflows the ILP is given less.
         """
-        line, allowance, limits = start.line, float(budget), replace(limits, tolerance=_CUT_TOLERANCE)
+        line, allowance, limits = (
+            start.line,
+            float(budget),
+            replace(limits, tolerance=_CUT_TOLERANCE),
+        )
         for _ in range(_TIGHTENINGS + 1):
-            partition, bound = fastest_partition(line, allowance, limits, cutoff or math.inf, cutoff is None)
+            partition, bound = fastest_partition(
+                line, allowance, limits, cutoff or math.inf, cutoff is None
+            )
             if partition is None:
                 return None
             candidate = replace(start, partition=partition, bound=bound)
@@ -229,12 +235,13 @@ class PipelineSearch:
     def _schedules(self, name: str, stages: int) -> Iterator[Schedule]:
         cut, request = self._cut, self._request
         counts = [request.chunks_per_stage or 2]
+        placed = [stage for stage, _ in itertools.groupby(request.stages) if stage is not None]
         if name == "interleaved" and len(request.schedules) > 1 and not request.chunks_per_stage:
             counts = [count for count in _CHUNK_COUNTS if count * stages <= cut.hidden_count]
         for count in counts:
             route = route_of(name, stages, count)
-            if request.stages[0] is not None and name in ("gpipe", "1f1b"):
-                route = tuple(stage for stage, _ in itertools.groupby(request.stages))  # type: ignore[misc]
+            if placed and name in ("gpipe", "1f1b"):
+                route = tuple(placed)
             yield make_schedule(name, route, cut.microbatches, cut.is_training)
 
     def _splits(self, name: str) -> bool:
@@ -251,5 +258,6 @@ class PipelineSearch:
             )
         return PlanError(
             f"The {marks} stage_boundary marks make {marks + 1} parts, which cannot be laid on "
-            f"{counts} stages under the {request.schedules[0]} schedule. Use more stages or fewer marks."
+            f"{counts} stages under the {request.schedules[0]} schedule. "
+            "Use more stages or fewer marks."
         )

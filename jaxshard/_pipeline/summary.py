@@ -136,7 +136,7 @@ def _largest_buffers(candidate: Candidate, stage: int) -> tuple[PlannedArray, ..
         candidate.footprint,
         candidate.profile.catalogue.cut.paths,
     )
-    groups: dict[object, list[Var]] = {}
+    groups: dict[tuple[str, int | None], list[Var]] = {}
     for slot in footprint.live(int(footprint.totals[stage].argmax())):
         var, host = listing.slots[slot]
         if host == stage:
@@ -148,7 +148,7 @@ def _largest_buffers(candidate: Candidate, stage: int) -> tuple[PlannedArray, ..
             kind = "argument" if var in paths else f"from {maker.name}" if maker else "received"
             groups.setdefault((kind, candidate.profile.catalogue.array(var)), []).append(var)
     buffers = []
-    for (kind, _), members in groups.items():  # type: ignore[misc]
+    for (kind, _), members in groups.items():
         name = paths.get(members[0], kind) + f" and {len(members) - 1} alike" * (len(members) > 1)
         one = _array(candidate, name, members[0])
         buffers.append(replace(one, bytes_per_device=one.bytes_per_device * len(members)))

@@ -60,8 +60,8 @@ class Plan:
         """An `AbstractMesh` if the machine is not present, or the plan has just been loaded."""
         if self.pipeline is not None:
             raise PlanError(
-                f"{self.function} is a pipeline of {len(self.stages)} stages, each on a mesh of its "
-                "own. Use plan.stages[i].mesh."
+                f"{self.function} is a pipeline of {len(self.stages)} stages, each on a mesh of "
+                "its own. Use plan.stages[i].mesh."
             )
         return self.stages[0].mesh
 

@@ -60,7 +60,9 @@ class Collective:
 
 @dataclass(frozen=True, kw_only=True)
 class Stage:
-    """What runs on one mesh: the whole function, or a stage of a pipeline. Times are modelled, and bytes are per device.
+    """What runs on one mesh: the whole function, or a stage of a pipeline.
+
+    Times are modelled, and bytes are per device.
 
     Attributes:
         arguments: The arguments' arrays that live here, in the order of `jax.tree.leaves`. A row

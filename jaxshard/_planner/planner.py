@@ -26,7 +26,9 @@ def mesh_search(
     graph: Graph, topology: Topology, mesh: MeshLayout | None, report: Callable[[str], None]
 ) -> MeshSearch:
     report(f"analysing {len(graph.ops):,} ops")
-    return MeshSearch(build_model(graph, COMPILERS[topology.hardware.platform]), topology, mesh, report)
+    return MeshSearch(
+        build_model(graph, COMPILERS[topology.hardware.platform]), topology, mesh, report
+    )
 
 
 def plan_graph(

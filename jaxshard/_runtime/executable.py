@@ -95,8 +95,7 @@ class MoveWatcher:
             if not isinstance(array, jax.Array | np.ndarray | StagedArray):
                 continue
             sharding, wanted = getattr(array, "sharding", None), targets[position]
-            is_whole = isinstance(sharding, Sharding) and isinstance(wanted, Sharding)
-            if is_whole and sharding.is_equivalent_to(wanted, array.ndim):
+            if _are_equivalent(sharding, wanted, array.ndim):
                 continue
             # What `global_batch` makes is sharded, but is still a new batch.
             is_kept_elsewhere = isinstance(array, StagedArray) or (
@@ -114,3 +113,8 @@ class MoveWatcher:
                     "plan.place(...), or, if another function returns it, pass that function's "
                     "plan as like=."
                 )
+
+
+def _are_equivalent(first: Any, second: Any, rank: int) -> bool:
+    are_whole = isinstance(first, Sharding) and isinstance(second, Sharding)
+    return are_whole and first.is_equivalent_to(second, rank)

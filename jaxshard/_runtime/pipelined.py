@@ -147,7 +147,7 @@ class PipelinedSpecialization:
     def _local(self, routine: Routine, stage: int) -> jax.stages.Compiled | None:
         mesh = self._meshes[stage]
         # Compile-only devices belong to processes that do not exist.
-        is_elsewhere = jax.process_count() > 1 and not mesh.local_devices  # type: ignore[union-attr]
+        is_elsewhere = jax.process_count() > 1 and not mesh.local_devices
         return None if is_elsewhere else self._compile(routine, stage)
 
     def _lower_routine(self, routine: Routine, stage: int) -> jax.stages.Lowered:
@@ -181,9 +181,8 @@ class PipelinedSpecialization:
     def _shared_results(self) -> dict[int, NamedSharding]:
         if jax.process_count() == 1 or not isinstance(first := self._meshes[0], Mesh):
             return {}
-        whole = Mesh(
-            np.stack([mesh.devices for mesh in self._meshes]), ("stage_", *first.axis_names)
-        )  # type: ignore[union-attr]
+        grid = np.stack([mesh.devices for mesh in self._meshes])
+        whole = Mesh(grid, ("stage_", *first.axis_names))
         pieces = [(var, each.axis) for each in self._cut.results for var in each.vars]
         return {
             position: NamedSharding(whole, self._shardings[slot].spec)

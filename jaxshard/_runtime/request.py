@@ -69,8 +69,8 @@ def _submeshes(
         positions = (map(target.devices.index, group) for group in staging.device_groups)
         return (tuple(tuple(sorted(group)) for group in positions),), None
     counts = [count for count in range(2, cut.hidden_count + 1) if devices % count == 0]
-    if staging.stages != "auto":
-        counts = [staging.stages]  # type: ignore[list-item]
+    if isinstance(staging.stages, int):
+        counts = [staging.stages]
         _check_count(counts[0], devices, program, cut, is_placed=staging.layer_stages is not None)
     if named is None:
         return tuple(map(target.topology.submeshes, counts)), None
@@ -86,7 +86,9 @@ def _submeshes(
     return _fixed(groups, MeshLayout(named.names[1:] or ("x",), named.sizes[1:] or (1,), ()))
 
 
-def _fixed(groups: list[tuple[int, ...]], mesh: MeshLayout) -> tuple[tuple[Submeshes], MeshLayout]:
+def _fixed(
+    groups: list[tuple[int, ...]], mesh: MeshLayout
+) -> tuple[tuple[Submeshes, ...], MeshLayout | None]:
     return (tuple(groups),), MeshLayout(mesh.names, mesh.sizes, tuple(range(mesh.device_count)))
 
 
@@ -110,7 +112,7 @@ def _hidden_layers(cut: Cut) -> str:
 
 
 def _own_pins(program: Program, cut: Cut) -> dict[Var, Pin]:
-    pins = {}
+    pins: dict[Var, Pin] = {}
     for leaf, (pieces, axis) in zip(
         (*program.arguments, *program.results), (*cut.arguments, *cut.results)
     ):

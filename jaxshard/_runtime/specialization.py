@@ -11,7 +11,7 @@ from .._errors import warn
 from .._lowering.passes import compile_annotated, write_annotations
 from .._lowering.program import Program, shardings
 from .._lowering.shardings import AnyMesh
-from .._machine.compilers import tpu_memory_options
+from .._machine.compilers import CPU_RECOMPUTE_OPTIONS, tpu_memory_options
 from .._plan.plan import Binding, Plan
 from .._units import format_bytes
 from . import frameworks
@@ -36,10 +36,13 @@ class Specialization:
     def lowered(self) -> jax.stages.Lowered:
         program, (stage,) = self.program, self.plan.stages
         assert stage._annotations is not None
+        options: dict[str, Any] = {}
+        if self.target.platform == "cpu" and any(x.recompute != "none" for x in self.plan.layers):
+            options = CPU_RECOMPUTE_OPTIONS
         if stage._annotations.is_squeezed and self.target.platform == "tpu":
             fixed = sum(array.bytes_per_device for array in stage.arguments)
             options = tpu_memory_options(self.plan.memory_budget, fixed)
-            program = replace(program, compiler_options=options | program.compiler_options)
+        program = replace(program, compiler_options=options | program.compiler_options)
         lowered = program.lower(self.mesh, self.target.platform, self._in_specs, self._out_specs)
         write_annotations(lowered, program, stage._annotations, self.mesh)
         return lowered
@@ -91,8 +94,8 @@ def bound(
 def warn_if_over_budget(plan: Plan, compiled_peak: int) -> None:
     if compiled_peak > plan.memory_budget:
         warn(
-            f"{plan.function} compiled to {format_bytes(compiled_peak)} per device, over its budget "
-            f"of {format_bytes(plan.memory_budget)}; the plan expected "
+            f"{plan.function} compiled to {format_bytes(compiled_peak)} per device, over its "
+            f"budget of {format_bytes(plan.memory_budget)}; the plan expected "
             f"{format_bytes(plan.peak_bytes)}. Pass check_memory=True to have it planned "
             "again until the compiler's figure fits."
         )

@@ -224,7 +224,8 @@ class StagedPlanner:
         )
         for note in notes:
             warn(
-                f"In {self._convention.function_name}, {note} at every step. Keep the layers as a list to avoid this."
+                f"In {self._convention.function_name}, {note} at every step. "
+                "Keep the layers as a list to avoid this."
             )
         return notes
 

@@ -43,7 +43,7 @@ def parse_staging(
 ) -> Staging:
     if not (stages is None or _is_count(stages) or (isinstance(stages, str) and stages == "auto")):
         raise ValueError(f'stages={stages!r} is not a positive integer or "auto".')
-    layer_stages, groups = None, None
+    stages, layer_stages, groups = int(stages) if _is_count(stages) else stages, None, None
     if placement is not None:
         layer_stages, groups = _read_placement(placement)
         if stages not in (None, count := max(layer_stages) + 1):
@@ -66,7 +66,8 @@ def parse_staging(
         not _is_count(chunks_per_stage) or schedule not in ("interleaved", "auto")
     ):
         raise ValueError(
-            f'chunks_per_stage={chunks_per_stage!r} must be a positive integer, with schedule="interleaved".'
+            f"chunks_per_stage={chunks_per_stage!r} must be a positive integer, "
+            'with schedule="interleaved".'
         )
     return Staging(
         stages=1 if stages is None and recompute is not None else stages,
@@ -100,7 +101,8 @@ def _read_placement(
     devices = [device for group in groups for device in group]
     if not all(hasattr(device, "device_kind") for device in devices):
         raise TypeError(
-            f"The placement is on {hosts}. autoshard needs JAX devices, groups of them, or stage numbers."
+            f"The placement is on {hosts}. autoshard needs JAX devices, groups of them, "
+            "or stage numbers."
         )
     if len(set(map(len, groups))) > 1 or len(set(devices)) < len(devices):
         raise ValueError(

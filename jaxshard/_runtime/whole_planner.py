@@ -42,7 +42,7 @@ class WholePlanner:
         if len(target.topology) > 1 and has_ordered_effects(program.jaxpr):
             warn(
                 f"{program.name} runs unsharded, on one device, because JAX cannot order effects "
-                "across devices. Drop ordered=True from its prints and callbacks to have it sharded."
+                "across devices. Drop ordered=True from its prints and callbacks to shard it."
             )
             with jax.set_mesh(None):
                 program, target = trace(convention, call, options, None), target.first_device()

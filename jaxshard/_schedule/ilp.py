@@ -73,7 +73,7 @@ class CutProgram:
     def fastest(
         self, paths: np.ndarray, near: Neighbourhood | None, limits: Limits
     ) -> tuple[Partition | None, float]:
-        """The best by `paths`, which count the entries of `Timing.flat`; and a bound on its time."""
+        """The best by `paths`, which count the entries of `Timing.flat`; and a lower bound."""
         cvxpy, line = self._cvxpy, self._line
         seconds = np.array([option.seconds for option in self._options]) / self._second
         work = cvxpy.vec(self._counts.T @ seconds, order="C")

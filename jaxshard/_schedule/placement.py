@@ -90,9 +90,9 @@ class Placement:
         if share > 1:
             minimum = math.ceil(_least_full_split(sizes, [1] * len(room))[0])
             raise MemoryBudgetError(
-                f"{format_bytes(sum(sizes))} of layers do not fit, in order, on {len(room)} devices: "
-                f"the best split fills one to {share:.0%}. {format_bytes(minimum)} on each would "
-                "do, or add a device.",
+                f"{format_bytes(sum(sizes))} of layers do not fit, in order, on {len(room)} "
+                f"devices: the best split fills one to {share:.0%}. {format_bytes(minimum)} on "
+                "each would do, or add a device.",
                 minimum,
             )
         hosts = [device for device, count in zip(devices, counts) for _ in range(count)]

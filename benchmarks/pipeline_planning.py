@@ -1,8 +1,6 @@
-"""Pipelines: how good the cuts are, how long they take to find, and what the executor costs.
+"""Llama-3-70B for "h100:16x8": how long `stages="auto"` takes, and how it does against even splits.
 
-python -m benchmarks.pipelines planning    Llama-3-70B for "h100:16x8", against even splits
-python -m benchmarks.pipelines overhead    the executor's time for a task, against `jax.jit`
-python -m benchmarks.pipelines memory      live bytes, as the number of microbatches grows
+python -m benchmarks.pipeline_planning
 """
 
 import json
@@ -53,7 +51,9 @@ def plan_70b(options: dict) -> dict:
         options["placement"] = jaxshard.Placement(0, [laps[c] for c in chunks], laps[-1])
     start = time.perf_counter()
     try:
-        plan = jaxshard.autoshard(step, hardware=MACHINE, donate_argnums=(0, 1), **options).plan(*args)
+        plan = jaxshard.autoshard(step, hardware=MACHINE, donate_argnums=(0, 1), **options).plan(
+            *args
+        )
     except jaxshard.MemoryBudgetError:
         return {"planning": time.perf_counter() - start, "step": None, "text": ""}
     seconds, text = time.perf_counter() - start, plan.explain().partition("\nArguments")[0]
@@ -61,32 +61,22 @@ def plan_70b(options: dict) -> dict:
 
 
 def fresh(**options: object) -> dict:
-    command = [sys.executable, "-m", "benchmarks.pipelines", "one", json.dumps(options)]
+    command = [sys.executable, "-m", __spec__.name, json.dumps(options)]
     result = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     step = f"{result['step']:.2f} s modelled" if result["step"] else "does not fit"
     print(f"{options!s:70} planned in {result['planning']:5.1f} s, step {step}", flush=True)
     return result
 
 
-def planning() -> None:
+def main() -> None:
     plain, auto = fresh(), fresh(stages="auto")
     print(auto["text"])
     print(f"Planning time over the unpipelined: {auto['planning'] / plain['planning']:.2f}\n")
     ways = [{"schedule": name} for name in ("gpipe", "1f1b", "zero_bubble_v")]
     ways += [{"schedule": "interleaved", "chunks_per_stage": count} for count in (2, 4)]
-    steps = [fresh(even=stages, **way)["step"] for stages in (2, 4, 8, 16, 32, 64) for way in ways]
+    steps = [fresh(even=stages, **way)["step"] for stages in (2, 4, 8, 16, 32) for way in ways]
     print(f"The best even split over the plan: {min(filter(None, steps)) / auto['step']:.3f}")
 
 
-def main() -> None:
-    match sys.argv[1:]:
-        case ["one", options]:
-            print(json.dumps(plan_70b(json.loads(options))))
-        case ["planning"]:
-            planning()
-        case _:
-            sys.exit(__doc__)
-
-
 if __name__ == "__main__":
-    main()
+    print(json.dumps(plan_70b(json.loads(sys.argv[1])))) if sys.argv[1:] else main()
