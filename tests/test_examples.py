@@ -1,4 +1,4 @@
-"""The examples, and the code in the README and the tour, run as they stand."""
+"""The examples, and the code in the manual, run as they stand."""
 
 import os
 import re
@@ -22,9 +22,9 @@ def test_the_loss_falls(name, tmp_path):
     assert re.search(r"\[[^\]]*x[^\]]*\]", plan.read_text())
 
 
-def test_the_tour(tmp_path):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tour.md").read_text(), re.DOTALL)
-    (tmp_path / "tour.py").write_text(
-        f"import os\nos.chdir({str(tmp_path)!r})\n" + "\n".join(blocks)
-    )
-    assert "Plan for train_step" in run_python("-W", "error::UserWarning", tmp_path / "tour.py")
+@pytest.mark.parametrize("page", ["tour", "pipelines"])
+def test_the_code_of_a_page(page, tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL)
+    script = tmp_path / "page.py"
+    script.write_text(f"import os\nos.chdir({str(tmp_path)!r})\n" + "\n".join(blocks))
+    assert "Plan for train_step" in run_python("-W", "error::UserWarning", script)
