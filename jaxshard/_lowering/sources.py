@@ -1,5 +1,6 @@
 """Finds the user's line in the traceback that JAX attaches to each op."""
 
+import os
 import site
 import sysconfig
 from collections.abc import Iterable, Iterator
@@ -7,7 +8,8 @@ from pathlib import Path
 
 from jaxlib.mlir import ir
 
-_OWN_FOLDER = str(Path(__file__).parents[1])
+_OWN_FOLDER = str(Path(__file__).parents[1]) + os.sep
+_CALLED_BY_USERS = str(Path(__file__).parents[1] / "_layers")
 _LIBRARY_FOLDERS = (
     sysconfig.get_path("stdlib"),
     site.getusersitepackages(),
@@ -16,9 +18,15 @@ _LIBRARY_FOLDERS = (
 
 
 def source_line(location: ir.Location) -> str:
+    return users_line(_frames(location))
+
+
+def users_line(frames: Iterable[tuple[str, int]]) -> str:
     """The innermost frame outside installed libraries, else the innermost of all, else ""."""
     innermost = ""
-    for file, line in _frames(location):
+    for file, line in frames:
+        if file.startswith(_CALLED_BY_USERS):
+            continue
         if _is_own(file):
             break  # The frames beyond are those that called the planner.
         text = f"{Path(file).name}:{line}"

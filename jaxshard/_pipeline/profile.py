@@ -23,6 +23,7 @@ from .._model.build import build_model
 from .._plan.pipeline import RoutinePlan
 from .._planner.constraints import annotations_of
 from .._planner.decisions import Decisions
+from .._planner.parallelism import parallelism
 from .._planner.search import MeshSearch
 from .._planner.spans import SpanCost, span_cost
 from .._schedule.tasks import Phase
@@ -52,6 +53,10 @@ class Profile:
     def costs(self) -> dict[Routine, SpanCost]:
         repeats = self.catalogue.repeats
         return {r: span_cost(self.decisions, span, repeats[r]) for r, span in self._spans.items()}
+
+    @functools.cached_property
+    def parallelism(self) -> tuple[str, ...]:
+        return parallelism(self.decisions)
 
     def spec(self, var: Var) -> Spec:
         if (array := self.catalogue.array(var)) is None:

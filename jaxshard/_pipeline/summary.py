@@ -15,9 +15,9 @@ from .._lowering.program import Leaf, Program
 from .._machine.hardware import Hardware
 from .._plan.pipeline import Alternative, Chunk, Layer, Pipeline
 from .._plan.plan import Plan
-from .._plan.records import PlannedArray, Stage
+from .._plan.records import PlannedArray, Stage, merged
 from .._planner.planner import does_not_fit
-from .._planner.summary import LISTED_BUFFERS, memory_curve, merged
+from .._planner.summary import LISTED_BUFFERS, memory_curve
 from .._schedule.simulate import bubble_of
 from .pricing import DISPATCH_SECONDS, phase_seconds
 from .search import Candidate, Outcome
@@ -125,6 +125,7 @@ def _stage(candidate: Candidate, program: Program, stage: int, notes: tuple[str,
         memory_curve=memory_curve(candidate.footprint.totals[stage]),
         largest_buffers=_largest_buffers(candidate, stage),
         notes=(*profile.decisions.model.graph.notes, *notes),
+        parallelism=profile.parallelism,
         _mesh=replace(profile.mesh, order=tuple(devices[i] for i in profile.mesh.order)),
     )
 

@@ -1,10 +1,11 @@
 """The public `Plan`."""
 
-import html
+import math
 import os
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jax.sharding import AbstractMesh, Mesh
 
@@ -12,8 +13,13 @@ from .._errors import PlanError
 from .._lowering.shardings import AnyMesh
 from .._machine.hardware import Hardware
 from .._schedule.placement import Placement
+from .._views.blocks import Document
+from .._views.report import Report, Tables
 from .pipeline import Alternative, Layer, Pipeline
-from .records import Collective, Stage
+from .records import Collective, Stage, merged
+
+if TYPE_CHECKING:
+    from .._reports.diff import PlanDiff
 
 
 @dataclass(frozen=True)
@@ -27,7 +33,7 @@ class Binding:
 
 
 @dataclass(frozen=True, repr=False)
-class Plan:
+class Plan(Report):
     """How a function is sharded, and what that is expected to cost.
 
     Attributes:
@@ -105,7 +111,36 @@ class Plan:
 
     @property
     def collectives(self) -> tuple[Collective, ...]:
-        return tuple(collective for stage in self.stages for collective in stage.collectives)
+        """The costliest first. On a pipeline, each is counted over all stages."""
+        return merged(collective for stage in self.stages for collective in stage.collectives)
+
+    @property
+    def compute_seconds(self) -> float:
+        """Of `step_seconds`. On a pipeline, this is the mean stage's."""
+        return sum(stage.compute_seconds for stage in self.stages) / len(self.stages)
+
+    @property
+    def communication_seconds(self) -> float:
+        """Of `step_seconds`: what compute does not hide. On a pipeline, the mean stage's."""
+        busy = sum(stage.step_seconds for stage in self.stages) / len(self.stages)
+        return max(busy - self.compute_seconds, 0.0)
+
+    @property
+    def flop_utilization(self) -> float:
+        """The matmuls' FLOPs, recomputed ones included, over what all devices could do."""
+        devices = sum(stage._mesh.device_count for stage in self.stages)
+        possible = self.hardware.flops * devices * self.step_seconds
+        return sum(stage.matmul_flops for stage in self.stages) / possible if possible else 0.0
+
+    @property
+    def strategy(self) -> str:
+        """In words, such as "FSDP over 16, tensor parallel over 2"."""
+        stage, sizes = self.stages[0], defaultdict(list)
+        for words, size in zip(stage.parallelism, stage._mesh.sizes):
+            sizes[words].append(size)
+        ways = {"pipeline": len(self.stages)} | {w: math.prod(own) for w, own in sizes.items()}
+        parts = [f"{words} over {count}" for words, count in ways.items() if count > 1]
+        return ", ".join(parts) or "one device" * (stage._mesh.device_count == 1)
 
     def place(self, *args: Any) -> tuple[Any, ...]:
         """Moves the leading positional arguments to their shardings, once, and returns them.
@@ -118,11 +153,22 @@ class Plan:
             raise TypeError(f"The plan has {len(self.in_shardings)} arguments, not {len(args)}.")
         return self._bound().place(args, self.in_shardings[: len(args)])
 
-    def explain(self) -> str:
-        """The mesh, each argument's spec, the collectives, the step time and the memory."""
-        from .text import explain
+    def diff(self, other: "Plan") -> "PlanDiff":
+        """What changes from this plan to `other`."""
+        from .._reports.diff import PlanDiff
 
-        return explain(self)
+        if not isinstance(other, Plan):
+            raise TypeError(f"{other!r} is not a Plan. Read a saved one with Plan.load.")
+        return PlanDiff(self, other)
+
+    def to_python(self) -> str:
+        """The source of a module that gives plain `jax.jit` this mesh and these shardings.
+
+        Its docstring says what is lost.
+        """
+        from .export import as_python
+
+        return as_python(self)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the plan as JSON, replacing any earlier file only once that has succeeded."""
@@ -137,15 +183,19 @@ class Plan:
 
         return load(path)
 
-    def __str__(self) -> str:
-        return self.explain()
-
     def __repr__(self) -> str:
         stages = f"{len(self.stages)} stages of " if self.pipeline else ""
         return f"<Plan of {self.function} on {stages}{self.stages[0]._mesh} ({self.hardware.name})>"
 
-    def _repr_html_(self) -> str:
-        return f"<pre>{html.escape(self.explain())}</pre>"
+    def _document(self) -> Document:
+        from .._views.plan import plan_document
+
+        return plan_document(self)
+
+    def _tables(self) -> Tables:
+        from .._views.records import plan_tables
+
+        return plan_tables(self)
 
     def _bound(self) -> Binding:
         if self._binding is None:

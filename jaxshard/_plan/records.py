@@ -1,6 +1,8 @@
 """The parts of a plan. All are immutable, and hold nothing that JSON cannot."""
 
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 
 from jax.sharding import AbstractMesh, PartitionSpec
 
@@ -73,6 +75,7 @@ class Stage:
         matmul_flops: Of one call, over all of the stage's devices, recomputation included.
         memory_curve: The most bytes in use in each of up to 120 stretches of the call.
         largest_buffers: The largest of those that are live at the peak.
+        parallelism: What each axis of the mesh does, such as "FSDP" or "tensor parallel".
         notes: What the planner had to assume or to replicate.
     """
 
@@ -86,6 +89,7 @@ class Stage:
     notes: tuple[str, ...]
     matmul_flops: float = 0.0
     memory_curve: tuple[int, ...] = ()
+    parallelism: tuple[str, ...] = ()
     _mesh: MeshLayout = field(repr=False)
     _annotations: Annotations | None = field(default=None, repr=False)
     """A pipeline keeps them by routine."""
@@ -95,3 +99,12 @@ class Stage:
     def mesh(self) -> AnyMesh:
         """An `AbstractMesh` if the machine is not present, or the plan has just been loaded."""
         return self._bound_mesh or AbstractMesh(self._mesh.sizes, self._mesh.names)
+
+
+def merged(collectives: Iterable[Collective]) -> tuple[Collective, ...]:
+    """The costliest first."""
+    counts: dict[Collective, float] = defaultdict(float)
+    for collective in collectives:
+        counts[replace(collective, count=0)] += collective.count
+    summed = (replace(collective, count=count) for collective, count in counts.items())
+    return tuple(sorted(summed, key=lambda collective: -collective.seconds * collective.count))

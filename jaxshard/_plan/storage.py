@@ -6,13 +6,13 @@ The keys are the records' field names. So a field is never renamed, and a new on
 import dataclasses
 import json
 import os
-import secrets
 import types
 import typing
 from pathlib import Path
 from typing import Any
 
 from .._errors import PlanError
+from .._files import write_text
 from .._graph.annotations import Annotations, Chain, Constraint, LocalOp, MemoryOrder
 from .checks import check_plan
 from .plan import Plan
@@ -21,15 +21,7 @@ FORMAT, VERSION = "jaxshard-plan", 1
 
 
 def save(plan: Plan, path: str | os.PathLike[str]) -> None:
-    target = Path(path)
-    scratch = target.with_name(f".{target.name}.{secrets.token_hex(4)}")
-    try:
-        scratch.write_text(dumps(plan), encoding="utf-8")
-        scratch.replace(target)
-    except OSError as error:
-        raise type(error)(error.errno, error.strerror, str(target)) from None
-    finally:
-        scratch.unlink(missing_ok=True)
+    write_text(path, dumps(plan))
 
 
 def load(path: str | os.PathLike[str]) -> Plan:

@@ -8,7 +8,7 @@ import numpy as np
 from .._costs.resharding import stacks_of
 from .._graph.batch import batch_dimensions
 from .._model.groups import PARTIAL, Place
-from .._plan.text import format_spec
+from .._plan.notation import format_spec
 from .._units import format_seconds
 from .decisions import Decisions
 

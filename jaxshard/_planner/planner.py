@@ -11,9 +11,10 @@ from .._machine.hardware import Hardware
 from .._machine.meshes import MeshLayout, Topology
 from .._model.build import build_model
 from .._plan.plan import Plan
-from .._plan.text import array_table
 from .._solver.limits import Limits
 from .._units import format_bytes
+from .._views.arrays import array_table, axis_sizes
+from .._views.text import table_lines
 from .decisions import Decisions
 from .search import MeshSearch
 from .summary import stage_of
@@ -69,7 +70,7 @@ def does_not_fit(leanest: Plan, minimum: int) -> MemoryBudgetError:
         f"{leanest.function} does not fit in {format_bytes(budget)} per device{origin} on "
         f"{devices} devices. The leanest plan found needs {format_bytes(minimum)}{where}: "
         f"memory_budget={minimum} can be met. Its largest buffers:",
-        *array_table(stage.largest_buffers),
+        *table_lines(array_table(stage.largest_buffers, axis_sizes(leanest))),
         "Raise memory_budget, add devices, donate the state that the function returns, shrink the "
         f"batch, or {advice}.",
     ]

@@ -1,19 +1,18 @@
 """Describes a solution for people: its arrays, its collectives and its memory."""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 
 import numpy as np
 
 from .._lowering.program import Leaf, Program
 from .._model.groups import Place
-from .._plan.records import Collective, PlannedArray, Stage
-from .._plan.text import format_type
+from .._plan.notation import format_type
+from .._plan.records import PlannedArray, Stage, merged
 from .._units import format_bytes
 from .constraints import annotations_of
 from .decisions import Decisions
+from .parallelism import parallelism
 from .spans import span_cost
 
 _SQUEEZED = "the budget is tight, so the compiler is told of it, and may recompute to meet it"
@@ -46,6 +45,7 @@ def stage_of(decisions: Decisions, program: Program) -> Stage:
             *[_SQUEEZED] * decisions.pricing.is_squeezed,
             *_indivisible(decisions, arguments + buffers),
         ),
+        parallelism=parallelism(decisions),
         _mesh=decisions.outcome.mesh,
         _annotations=annotations_of(decisions),
     )
@@ -106,14 +106,6 @@ def memory_curve(profile: np.ndarray) -> tuple[int, ...]:
     """The highest point of each of a few stretches."""
     stretches = np.array_split(profile, min(_CURVE_POINTS, len(profile)))
     return tuple(math.ceil(stretch.max()) for stretch in stretches)
-
-
-def merged(collectives: Iterable[Collective]) -> tuple[Collective, ...]:
-    counts: dict[Collective, float] = defaultdict(float)
-    for collective in collectives:
-        counts[replace(collective, count=0)] += collective.count
-    summed = (replace(collective, count=count) for collective, count in counts.items())
-    return tuple(sorted(summed, key=lambda collective: -collective.seconds * collective.count))
 
 
 def _indivisible(decisions: Decisions, arrays: Sequence[PlannedArray]) -> list[str]:

@@ -4,25 +4,31 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, overload
 
 import jax
 from jax.extend.core import get_opaque_trace_state
-from jax.sharding import NamedSharding
+from jax.sharding import NamedSharding, PartitionSpec
 
 from .._errors import PlanError, warn
 from .._executor.staged import StagedArray
+from .._lowering.patterns import matching
 from .._lowering.shardings import AnyMesh, ambient_mesh
 from .._machine.detect import Device
 from .._machine.hardware import Hardware
 from .._plan.plan import Plan
+from .._reports.sweep import Sweep, sweep
+from .._reports.verify import Verification
+from .._reports.why import Explanation, explain_argument
 from .._schedule.placement import Placement
 from . import frameworks
 from .calls import Call, Convention, abstract
-from .options import Options, parse_options
+from .inspection import compare_results as compared
+from .inspection import verify
+from .options import OWN_OPTIONS, Options, parse_options
 from .specialize import AnySpecialization, specialize
 from .tracing import UsesRefError, explicit_mesh_of
-from .verify import Verification, verify
 
 PlanSource = Plan | str | os.PathLike[str]
 
@@ -39,10 +45,10 @@ _TRANSFORMED = (
 class ShardedFunction:
     """A function under `autoshard`. It is planned and compiled once for each signature."""
 
-    def __init__(self, function: Callable[..., Any], options: Options) -> None:
+    def __init__(self, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._options = options
-        self._convention = Convention(function, options.convention)
+        self._given, self._options = options, parse_options(options)
+        self._convention = Convention(function, self._options.convention)
         self._lock = threading.RLock()
         self._specializations: dict[Hashable, AnySpecialization] = {}
         self._runners: dict[Hashable, Callable[[list[Any]], Any]] = {}
@@ -81,11 +87,50 @@ class ShardedFunction:
         with self._lock:
             return self._specialization(self._convention.parse(args, kwargs)).lowered_stages()
 
-    def verify(self, /, *args: Any, **kwargs: Any) -> Verification:
-        """Compiles, and reports predicted against compiled collectives and memory."""
+    def verify(self, /, *args: Any, compare_results: bool = False, **kwargs: Any) -> Verification:
+        """Compiles, and reports predicted against compiled collectives and memory.
+
+        With `compare_results` it also runs, with the plan and without, on copies of the arguments.
+        """
+        call = self._convention.parse(args, kwargs)
         with self._lock:
-            specialization = self._present(self._convention.parse(args, kwargs))
-            return verify(specialization)
+            specialization = self._present(call)
+            results = compared(specialization, self._convention, call) if compare_results else None
+            return replace(verify(specialization), results=results)
+
+    def why(self, path: str, /, *args: Any, **kwargs: Any) -> Explanation:
+        """Plans again with each nearby sharding of the arguments that match `path`."""
+        call = self._convention.parse(args, kwargs)
+        chosen = self._specialization(call)
+        options, arguments = self._options.on_frame_of(chosen.plan), chosen.program.arguments
+        others = {pattern: spec for pattern, spec in options.pins.items() if pattern != path}
+
+        def replan(pins: Mapping[str, PartitionSpec]) -> Plan:
+            return self._planned(call, replace(options, pins={**others, **pins})).plan
+
+        leaves = [arguments[i] for i in matching(path, [leaf.path for leaf in arguments])]
+        return explain_argument(path, leaves, chosen.plan, replan)
+
+    def sweep(
+        self,
+        /,
+        *args: Any,
+        memory_budget: Sequence[float | str] | None = None,
+        hardware: Sequence[str | Hardware] | None = None,
+        **kwargs: Any,
+    ) -> Sweep:
+        """Plans for each of the budgets on each of the machines."""
+        call = self._convention.parse(args, kwargs)
+
+        def replan(**changes: Any) -> Plan:
+            return self._planned(call, parse_options({**self._given, "plan": None, **changes})).plan
+
+        lists = {"hardware": hardware, "memory_budget": memory_budget}
+        return sweep(self._convention.function_name, replan, lists)
+
+    def with_options(self, **changes: Any) -> "ShardedFunction":
+        """The same function under other options of `autoshard`."""
+        return ShardedFunction(self._convention.function, {**self._given, **changes})
 
     def clear_cache(self) -> None:
         """Forgets every trace, plan and executable."""
@@ -100,8 +145,7 @@ class ShardedFunction:
         return f"<autoshard of {self._convention.function!r}>"
 
     def _specialization(self, call: Call, rehearse: bool = False) -> AnySpecialization:
-        whole = [abstract(x) if isinstance(x, StagedArray) else x for x in call.leaves]
-        call = call._replace(leaves=whole)
+        call = _unstaged(call)
         # Where the arguments are now makes no difference to the plan, unless their types say so.
         plain_key = _key(call, list(map(abstract, call.leaves))), rehearse
         typed_key = _key(call, list(map(jax.typeof, call.leaves))), _first_mesh(call), rehearse
@@ -110,10 +154,13 @@ class ShardedFunction:
                 plain_key
             )
             if found is None:
-                mesh = self._options.mesh or ambient_mesh() or explicit_mesh_of(call)
-                found = specialize(self._convention, call, self._options, mesh, rehearse)
+                found = self._planned(call, self._options, rehearse)
                 self._specializations[typed_key if found.program.is_explicit else plain_key] = found
             return found
+
+    def _planned(self, call: Call, options: Options, rehearse: bool = False) -> AnySpecialization:
+        mesh = options.mesh or ambient_mesh() or explicit_mesh_of(call)
+        return specialize(self._convention, _unstaged(call), options, mesh, rehearse)
 
     def _present(self, call: Call) -> AnySpecialization:
         """A specialization that can be compiled here."""
@@ -152,13 +199,18 @@ class _Method:
 
     def __init__(self, function: ShardedFunction, instance: Any) -> None:
         self._call = functools.partial(function, instance)
-        self.plan = functools.partial(function.plan, instance)
-        self.lower = functools.partial(function.lower, instance)
-        self.lower_stages = functools.partial(function.lower_stages, instance)
-        self.verify = functools.partial(function.verify, instance)
+        for name in ("plan", "lower", "lower_stages", "verify", "sweep"):
+            setattr(self, name, functools.partial(getattr(function, name), instance))
+        self.why = lambda path, /, *args, **kwargs: function.why(path, instance, *args, **kwargs)
+        self.with_options = lambda **changes: _Method(function.with_options(**changes), instance)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._call(*args, **kwargs)
+
+
+def _unstaged(call: Call) -> Call:
+    leaves = [abstract(leaf) if isinstance(leaf, StagedArray) else leaf for leaf in call.leaves]
+    return call._replace(leaves=leaves)
 
 
 def _key(call: Call, types: list[Any]) -> Hashable:
@@ -207,6 +259,8 @@ def autoshard(
     plan: PlanSource | None = None,
     like: PlanSource | None = None,
     carried: Mapping[int, int] | None = None,
+    pins: Mapping[str, PartitionSpec] | None = None,
+    ignore_pins: bool = False,
     stages: int | str | None = None,
     schedule: str | None = None,
     chunks_per_stage: int | None = None,
@@ -232,6 +286,9 @@ def autoshard(
             arguments that the two share.
         carried: `{place in the returned tuple: argnum}` for the state that must leave as it
             entered. Default: matched by structure, shape and dtype.
+        pins: A `PartitionSpec` for the arguments that match each path, in which `*` is any text.
+            With no mesh, its axes are those of the plan that the function has without them.
+        ignore_pins: Drop the shardings that the function itself has, inside it and on its `jit`.
         stages: How many pipeline stages to cut the function into, or "auto". With 1, only what to
             recompute is planned. A step must take its gradient with `jaxshard.value_and_grad`.
         schedule: "gpipe", "1f1b", "interleaved", "zero_bubble_v" or "auto". Default: "1f1b", or
@@ -242,23 +299,9 @@ def autoshard(
         placement: A `Placement` of the layers, in place of the planner's cuts.
         **jit_options: As for `jax.jit`. `in_shardings` and `out_shardings` pin what they name.
     """
-    options = parse_options(
-        mesh=mesh,
-        devices=devices,
-        hardware=hardware,
-        memory_budget=memory_budget,
-        check_memory=check_memory,
-        time_limit=time_limit,
-        plan=plan,
-        like=like,
-        carried=carried,
-        stages=stages,
-        schedule=schedule,
-        chunks_per_stage=chunks_per_stage,
-        recompute=recompute,
-        placement=placement,
-        jit=jit_options,
-    )
+    options = {name: value for name, value in locals().items() if name in OWN_OPTIONS}
+    options |= jit_options
     if function is None:
+        parse_options(options)
         return functools.partial(ShardedFunction, options=options)
     return ShardedFunction(function, options)

@@ -4,11 +4,11 @@ import difflib
 import numbers
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from jax.sharding import AbstractMesh, Mesh
+from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from .._lowering.shardings import AnyMesh
 from .._machine.detect import Device
@@ -22,6 +22,10 @@ DEFAULT_TIME_LIMIT = 120.0
 _CONVENTION = ("static_argnums", "static_argnames", "donate_argnums", "donate_argnames")
 _PINS = ("in_shardings", "out_shardings")
 _STAGING = ("stages", "schedule", "chunks_per_stage", "recompute", "placement")
+OWN_OPTIONS = (
+    *("mesh", "devices", "hardware", "memory_budget", "check_memory", "time_limit"),
+    *("plan", "like", "carried", "pins", "ignore_pins", *_STAGING),
+)
 _OTHER = ("compiler_options", "device", "backend", "keep_unused", "inline")
 
 
@@ -36,6 +40,8 @@ class Options:
     plan: Plan | None
     like: Plan | None
     carried: Mapping[int, int] | None
+    pins: Mapping[str, PartitionSpec]
+    ignore_pins: bool
     staging: Staging
     jit: Mapping[str, Any]
     """Those of `jax.jit` that were given."""
@@ -45,8 +51,24 @@ class Options:
         """Which arguments are static, and which donated."""
         return {name: self.jit[name] for name in _CONVENTION if name in self.jit}
 
+    def on_frame_of(self, plan: Plan) -> "Options":
+        """To plan again on the mesh and the stages of `plan`, but with none of its shardings."""
+        stages, staging = tuple(replace(s, arguments=()) for s in plan.stages), self.staging
+        if plan.pipeline is not None:
+            laps = len(plan.pipeline.chunks) // len(stages)
+            staging = replace(
+                staging,
+                stages=len(stages),
+                schedules=(plan.pipeline.schedule,),
+                chunks_per_stage=laps,
+            )
+        frame = self.like or replace(plan, stages=stages, _binding=None)
+        return replace(self, plan=None, like=frame, staging=staging)
 
-def parse_options(*, jit: Mapping[str, Any], **own: Any) -> Options:
+
+def parse_options(given: Mapping[str, Any]) -> Options:
+    own = {name: given.get(name) for name in OWN_OPTIONS}
+    jit = {name: value for name, value in given.items() if name not in own}
     known = (*own, *_CONVENTION, *_PINS, *_OTHER)
     for name in jit:
         if name not in known:
@@ -82,6 +104,8 @@ def parse_options(*, jit: Mapping[str, Any], **own: Any) -> Options:
         plan=_plan("plan", own["plan"]),
         like=like,
         carried=own["carried"],
+        pins=_pins(own["pins"]),
+        ignore_pins=bool(own["ignore_pins"]),
         staging=staging,
         jit={name: value for name, value in jit.items() if value is not None},
     )
@@ -101,6 +125,14 @@ def _devices(given: Any) -> tuple[Device, ...] | None:
     if len(set(devices)) < len(devices):
         raise ValueError("devices= names a device twice. List each once.")
     return devices
+
+
+def _pins(given: Any) -> dict[str, PartitionSpec]:
+    _check_type("pins", given, Mapping, 'a dict such as {"params.*.w": PartitionSpec("x")}')
+    for pattern, spec in (given or {}).items():
+        if not isinstance(spec, PartitionSpec):
+            raise TypeError(f"pins[{pattern!r}] is {spec!r}, which is not a PartitionSpec.")
+    return dict(given or {})
 
 
 def _seconds(limit: object) -> float:

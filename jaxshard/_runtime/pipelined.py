@@ -17,6 +17,7 @@ from .._blocks.cut import Cut
 from .._blocks.instructions import list_instructions
 from .._blocks.records import Routine
 from .._blocks.stacks import Pieces
+from .._compiled.memory import Footprint
 from .._errors import PlanError
 from .._executor.executor import Executor
 from .._executor.staged import StagedArray, StagedSharding
@@ -95,7 +96,7 @@ class PipelinedSpecialization:
             if (compiled := self._local(routine, stage)) is not None:
                 yield stage, compiled, count
 
-    def compiled_peak(self) -> int:
+    def compiled_footprint(self) -> Footprint:
         """The arrays that are live, and the compiler's figure for the routine that is running."""
         working = {
             routine: analysis.temp_size_in_bytes
@@ -109,9 +110,11 @@ class PipelinedSpecialization:
                 zip((s.var for s in self._listing.slots), self._shardings)
             ).items()
         }
-        return int(
-            footprint(self._listing, sizes.__getitem__, lambda r: working.get(r, 0)).totals.max()
-        )
+        totals = footprint(self._listing, sizes.__getitem__, lambda r: working.get(r, 0)).totals
+        fullest = totals.max(axis=1).argmax()
+        arguments = (self._listing.slots[slot] for slot in self._listing.arguments)
+        held = sum(sizes[var] for var, stage in arguments if stage == fullest)
+        return Footprint(held, int(totals.max()) - held)
 
     def runner(self, leaves: list[Any]) -> Callable[[list[Any]], Any]:
         executor, watcher = self._executor, MoveWatcher(self.program)
@@ -137,7 +140,7 @@ class PipelinedSpecialization:
         values = [constants[listing.slots[slot].var] for slot in listing.constants]
         with jax.set_mesh(None):
             executor = Executor(listing, self._shardings, values, self._local)
-        warn_if_over_budget(self.plan, self.compiled_peak())
+        warn_if_over_budget(self.plan, self.compiled_footprint().peak)
         return executor
 
     @functools.cached_property

@@ -11,9 +11,9 @@ from .._errors import PlanError
 from .._graph.records import Pin
 from .._layers.equations import dtype, shape
 from .._lowering.program import Leaf, Program
+from .._plan.notation import format_spec, format_type
 from .._plan.plan import Plan
 from .._plan.records import PlannedArray
-from .._plan.text import format_spec, format_type
 from .._units import format_bytes
 from .target import Target
 from .tracing import reconciled
@@ -95,8 +95,9 @@ def adopt(plan: Plan, program: Program, target: Target) -> tuple[Program, Target
     """Takes the mesh of `plan`, and pins the arguments that it has too."""
     check_device_count(plan, target)
     arguments = tuple(map(_adopter(plan), program.arguments))
-    named_mesh = target.mesh(plan.stages[0]._mesh)
-    return reconciled(replace(program, arguments=arguments)), replace(target, named_mesh=named_mesh)
+    layout = plan.stages[0]._mesh
+    target = replace(target, named_mesh=target.mesh(layout), absent_order=layout.order)
+    return reconciled(replace(program, arguments=arguments)), target
 
 
 def shared_layouts(plan: Plan, cut: Cut) -> dict[Var, Pin]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from .._compiled.memory import Footprint, footprint
 from .._errors import warn
 from .._lowering.passes import compile_annotated, write_annotations
 from .._lowering.program import Program, shardings
@@ -16,7 +17,6 @@ from .._plan.plan import Binding, Plan
 from .._units import format_bytes
 from . import frameworks
 from .calls import Call
-from .compiled import peak_bytes
 from .executable import Executable
 from .target import Target
 
@@ -60,8 +60,8 @@ class Specialization:
     def compiled_runs(self) -> Iterator[tuple[int, jax.stages.Compiled, int]]:
         yield 0, self.compiled, 1
 
-    def compiled_peak(self) -> int:
-        return peak_bytes(self.compiled)
+    def compiled_footprint(self) -> Footprint:
+        return footprint(self.compiled)
 
     def runner(self, leaves: list[Any]) -> Callable[[list[Any]], Any]:
         return self._executable.runner(leaves)
@@ -69,7 +69,7 @@ class Specialization:
     @functools.cached_property
     def _executable(self) -> Executable:
         if self.compiled.memory_analysis():
-            warn_if_over_budget(self.plan, self.compiled_peak())
+            warn_if_over_budget(self.plan, self.compiled_footprint().peak)
         return Executable(self.compiled, self.program, self.mesh, self._in_specs, self._out_specs)
 
 

@@ -10,6 +10,7 @@ from .._lowering.shardings import AnyMesh
 from .._plan import storage
 from .._plan.plan import Plan
 from .._planner.planner import default_budget, does_not_fit
+from .._views.text import WIDTH
 from .calls import Call, Convention
 from .debug import Debugger
 from .hosts import agree_on_plan
@@ -30,6 +31,10 @@ _LEAST_TIGHTENING = 0.97
 def specialize(
     convention: Convention, call: Call, options: Options, mesh: AnyMesh | None, rehearse: bool
 ) -> AnySpecialization:
+    if options.pins and mesh is None and options.plan is None and options.like is None:
+        # Pins name axes, which only a mesh can give a meaning.
+        free = specialize(convention, call, replace(options, pins={}), None, rehearse)
+        options = options.on_frame_of(free.plan)
     debugger = Debugger(convention.function_name)
     kind = StagedPlanner if options.staging.applies(options.plan, options.like) else WholePlanner
     planner = kind(convention, call, options, mesh, rehearse, debugger)
@@ -45,7 +50,7 @@ def specialize(
         result = _checked(planner, options.memory_budget or default_budget(hardware))
     else:
         result = planner.apply(_agreed(planner, options.memory_budget))
-    debugger.show("plan.txt", result.plan.explain)
+    debugger.show("plan.txt", lambda: result.plan.explain(WIDTH))
     debugger.dump("plan.json", lambda: storage.dumps(result.plan))
     debugger.dump("after.mlir", lambda: _as_text(result))
     return result
@@ -87,7 +92,7 @@ def _checked(planner: Planner, budget: int) -> AnySpecialization:
 
 def _compiled_peak(specialization: AnySpecialization) -> int:
     try:
-        return specialization.compiled_peak()
+        return specialization.compiled_footprint().peak
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise

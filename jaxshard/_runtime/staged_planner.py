@@ -99,14 +99,14 @@ class StagedPlanner:
         if not request.submeshes:
             return []
         with planning(program.name) as report:
-            outcome = self._search(True, request, report).run(budget, self._limits())
+            outcome = self._search(True, request, report).run(budget, limits := self._limits())
             table += alternatives_of(outcome)
             if not outcome.fitting:
                 raise too_large(outcome.too_large[0], program, hardware, budget)
             best = outcome.fitting[0]
             plan = plan_of(best, program, hardware, budget, self._joins(cut))
         self._debugger.show("strategies.txt", lambda: list_strategies(best.profile.decisions))
-        return [plan]
+        return [replace(plan, timed_out=limits.seconds_left() <= 0)]
 
     def _one_stage(self, budget: int, table: list[Alternative]) -> list[Plan]:
         cutoff = min((row.step_seconds or math.inf for row in table), default=math.inf)

@@ -22,12 +22,14 @@ class Target:
     platform: str
     named_mesh: AnyMesh | None = None
     """The mesh that the user chose, if any."""
+    absent_order: tuple[int, ...] | None = None
+    """Where its devices are, if it is abstract and that is known."""
 
     def fixed_layout(self) -> MeshLayout | None:
         mesh = self.named_mesh
         if mesh is None:
             return None
-        order: Sequence[int] = range(mesh.size)
+        order: Sequence[int] = self.absent_order or range(mesh.size)
         if isinstance(mesh, Mesh) and self.devices is not None:
             positions = {device: position for position, device in enumerate(self.devices)}
             order = [positions[device] for device in mesh.devices.flat]

@@ -1,16 +1,23 @@
 """Traces a call into a `Program`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import jax
 from jax.extend.core import ClosedJaxpr
-from jax.sharding import NamedSharding
+from jax.sharding import NamedSharding, PartitionSpec
 
 from .._errors import PlanError
 from .._lowering.carried import infer_carried, stated_carried
-from .._lowering.jaxprs import check_size, has_shard_map, named_meshes, without_dead_code
+from .._lowering.jaxprs import (
+    check_size,
+    has_shard_map,
+    named_meshes,
+    without_dead_code,
+    without_pins,
+)
+from .._lowering.patterns import matching
 from .._lowering.pins import common_mesh, pinned, spread
 from .._lowering.program import Leaf, Program
 from .._lowering.shardings import AnyMesh, auto_twin, mesh_context
@@ -30,7 +37,7 @@ class UsesRefError(PlanError):
 def trace(convention: Convention, call: Call, options: Options, mesh: AnyMesh | None) -> Program:
     """`mesh` is the one that the user has set, on which bare `PartitionSpec`s are read."""
     traced, explicit_mesh = _trace(convention, call, mesh)
-    jaxpr = traced.jaxpr
+    jaxpr = without_pins(traced.jaxpr) if options.ignore_pins else traced.jaxpr
     check_size(jaxpr.jaxpr, convention.function_name)
     static = {where for where, _, _ in call.statics}
     count = len(call.tree.children()[0].children()) + sum(isinstance(key, int) for key in static)
@@ -53,6 +60,9 @@ def trace(convention: Convention, call: Call, options: Options, mesh: AnyMesh | 
     given = [m for m in (mesh, explicit_mesh) if m is not None]
     mesh = common_mesh([*given, *pin_meshes, *named_meshes(jaxpr.jaxpr)])
     arguments, results = _pinned(arguments, in_pins, mesh), _pinned(results, out_pins, mesh)
+    earlier = options.plan or options.like
+    frame = earlier.stages[0].mesh if mesh is None and earlier is not None else mesh
+    arguments = _by_pattern(arguments, options.pins, frame)
 
     own_results = results[: own_tree.num_leaves]
     if options.carried is None:
@@ -181,6 +191,15 @@ def _with_own_pins(
 
 def _pinned(leaves: tuple[Leaf, ...], pins: list[Any], mesh: AnyMesh | None) -> tuple[Leaf, ...]:
     return (*(pinned(leaf, pin, mesh) for leaf, pin in zip(leaves, pins)), *leaves[len(pins) :])
+
+
+def _by_pattern(
+    arguments: tuple[Leaf, ...], pins: Mapping[str, PartitionSpec], mesh: AnyMesh | None
+) -> tuple[Leaf, ...]:
+    """A later pattern wins."""
+    paths = [leaf.path for leaf in arguments]
+    specs = {index: spec for pattern, spec in pins.items() for index in matching(pattern, paths)}
+    return _pinned(arguments, list(map(specs.get, range(len(arguments)))), mesh)
 
 
 def reconciled(program: Program) -> Program:

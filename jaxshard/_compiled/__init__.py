@@ -1,0 +1,1 @@
+"""Reads collectives and memory off a compiled program."""

@@ -1,0 +1,118 @@
+"""Writes a plan as Python source for plain `jax.jit`."""
+
+import textwrap
+from collections.abc import Iterable, Iterator
+from string import Template
+
+from .._errors import PlanError
+from .plan import Plan
+from .records import PlannedArray
+
+# Whatever comes from the user's program goes in by `repr`, and never into a comment.
+_SOURCE = Template('''\
+"""Shardings for plain `jax.jit`, chosen by jaxshard. This module needs only JAX and NumPy.
+
+    step = jit(function, *args, donate_argnums=...)
+
+What is lost without jaxshard:
+
+$losses
+"""
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+FUNCTION = $function
+HARDWARE = $hardware
+AXIS_NAMES = $names
+AXIS_SIZES = $sizes
+DEVICE_ORDER = $order
+
+# In the order of `jax.tree.leaves`.
+ARGUMENTS = [
+$arguments]
+RESULTS = [
+$results]
+
+
+def make_mesh(devices=None):
+    """The plan's mesh, with each device where the plan put it."""
+
+    def position(device):
+        coords = tuple(getattr(device, "coords", ()))
+        return getattr(device, "slice_index", 0), coords, device.process_index, device.id
+
+    ordered = sorted(jax.devices() if devices is None else devices, key=position)
+    if len(ordered) != len(DEVICE_ORDER):
+        raise ValueError(f"The plan is for {len(DEVICE_ORDER)} devices, not {len(ordered)}.")
+    return Mesh(np.array([ordered[i] for i in DEVICE_ORDER]).reshape(AXIS_SIZES), AXIS_NAMES)
+
+
+def shardings(table, tree, mesh):
+    """`ARGUMENTS` or `RESULTS`, as `NamedSharding`s in the structure of `tree`."""
+    structure = jax.tree.structure(tree)
+    if structure.num_leaves != len(table):
+        raise ValueError(f"The plan has {len(table)} arrays here, not {structure.num_leaves}.")
+    return structure.unflatten(NamedSharding(mesh, spec) for _, spec in table)
+
+
+def jit(function, *args, mesh=None, static_argnums=(), **options):
+    """`jax.jit` with the plan's shardings. `args` may be arrays or `ShapeDtypeStruct`s."""
+    mesh = mesh or make_mesh()
+    static = [number % len(args) for number in np.ravel(static_argnums).tolist()]
+    arrays = tuple(arg for number, arg in enumerate(args) if number not in static)
+    result = jax.jit(function, static_argnums=static).eval_shape(*args)
+    return jax.jit(
+        function,
+        in_shardings=shardings(ARGUMENTS, arrays, mesh),
+        out_shardings=shardings(RESULTS, result, mesh),
+        static_argnums=static,
+        **options,
+    )
+''')
+
+
+def as_python(plan: Plan) -> str:
+    if plan.pipeline is not None:
+        raise PlanError(
+            f"{plan.function} is a pipeline, and jax.jit runs on one mesh. Export a plan that was "
+            "made without stages=."
+        )
+    (stage,) = plan.stages
+    losses = (
+        textwrap.fill(x, 96, initial_indent="- ", subsequent_indent="  ") for x in _losses(plan)
+    )
+    return _SOURCE.substitute(
+        losses="\n".join(losses),
+        function=ascii(plan.function),
+        hardware=ascii(plan.hardware.name),
+        names=ascii(stage._mesh.names),
+        sizes=stage._mesh.sizes,
+        order="\n    ".join(textwrap.wrap(str(list(stage._mesh.order)), 84)),
+        arguments=_rows(stage.arguments),
+        results=_rows(stage.results),
+    )
+
+
+def _rows(arrays: Iterable[PlannedArray]) -> str:
+    return "".join(f"    ({a.path!a}, P({', '.join(map(ascii, a.spec))})),\n" for a in arrays)
+
+
+def _losses(plan: Plan) -> Iterator[str]:
+    annotations = plan.stages[0]._annotations
+    assert annotations is not None
+    yield (
+        f"The {len(annotations.constraints):,} constraints inside the function. XLA infers those "
+        "layouts from the arguments and results, and may choose others. The results are the same, "
+        "but the plan's time and memory no longer hold. jaxshard.score shows the difference."
+    )
+    if count := len(annotations.local_ops):
+        yield f"{count} ops, such as FFTs, that ran shard by shard. XLA will gather their operands."
+    if annotations.memory_orders:
+        yield "The order in memory of arrays that are updated in place. XLA may copy them."
+    if count := sum(layer.recompute != "none" for layer in plan.layers):
+        yield f"The recomputation of {count} layers. Wrap them in jax.checkpoint."
+    if annotations.is_squeezed:
+        yield "The compiler options that hold it to the memory budget. The program may not fit."

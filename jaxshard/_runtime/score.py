@@ -1,0 +1,120 @@
+"""Scores a function that the user has sharded."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import Mesh, NamedSharding
+
+from .._compiled.collectives import merged
+from .._compiled.memory import CompiledBuffer, footprint, fullest_buffers
+from .._compiled.module import Module
+from .._errors import PlanError
+from .._machine.hardware import Hardware
+from .._plan.notation import format_type, short_type
+from .._reports.scorecard import Contender, Score
+from .function import ShardedFunction, autoshard
+from .inspection import collectives_of
+from .specialization import Specialization
+
+_ANY_SIZE = 2**62
+
+
+def score(
+    function: Callable[..., Any],
+    /,
+    *args: Any,
+    hardware: str | Hardware | None = None,
+    memory_budget: float | str | None = None,
+    time_limit: float | None = None,
+) -> Score:
+    """Compiles a hand-sharded function, and compares it with jaxshard's plan. Runs nothing.
+
+    Args:
+        function: A `jax.jit` with your shardings, or one that takes them from its arguments.
+        *args: Arrays, or `ShapeDtypeStruct`s.
+        hardware: The machine to price for. Default: that of the function's devices.
+        memory_budget: For jaxshard's plan, as for `autoshard`.
+        time_limit: For the solver, as for `autoshard`.
+    """
+    if isinstance(function, ShardedFunction) or not hasattr(function, "lower"):
+        raise TypeError(
+            f"score takes a function under jax.jit, with your shardings, not {function!r}. For one "
+            "under autoshard, use its .verify."
+        )
+    compiled = function.lower(*args).compile()
+    taken, given = (
+        jax.tree.leaves(side) for side in (compiled.input_shardings, compiled.output_shardings)
+    )
+    mesh = _mesh_of([*taken, *given])
+    options: dict[str, Any] = {"hardware": hardware, "time_limit": time_limit}
+    pins = jax.tree.map(
+        lambda s: _pin(s, mesh), (compiled.input_shardings[0], compiled.output_shardings)
+    )
+    pinned = autoshard(
+        function,
+        mesh=mesh,
+        in_shardings=pins[0],
+        out_shardings=pins[1],
+        memory_budget=_ANY_SIZE,
+        **options,
+    )
+    free = autoshard(
+        function,
+        ignore_pins=True,
+        devices=list(mesh.devices.flat),
+        memory_budget=memory_budget,
+        **options,
+    )
+    theirs, ours = (f._present(f._convention.parse(args, {})) for f in (pinned, free))
+    assert isinstance(theirs, Specialization) and isinstance(ours, Specialization)
+    return Score(_contender(theirs, compiled), _contender(ours, ours.compiled), _notes(ours))
+
+
+def _mesh_of(shardings: Sequence[Any]) -> Mesh:
+    meshes = (s.mesh for s in shardings if isinstance(s, NamedSharding))
+    mesh = next((mesh for mesh in meshes if isinstance(mesh, Mesh)), None)
+    if mesh is None:
+        raise PlanError(
+            "The function is not sharded: neither it nor its arguments name a mesh. Give it "
+            "in_shardings, or pass sharded arguments."
+        )
+    return mesh
+
+
+def _pin(sharding: Any, mesh: Mesh) -> NamedSharding | None:
+    is_on_mesh = isinstance(sharding, NamedSharding) and sharding.mesh.shape == mesh.shape
+    return NamedSharding(mesh, sharding.spec) if is_on_mesh else None
+
+
+def _contender(specialization: Specialization, compiled: jax.stages.Compiled) -> Contender:
+    module, plan = Module(compiled), specialization.plan
+    (stage,) = plan.stages
+    buffers = fullest_buffers(module, module.entry)
+    for array in stage.arguments:
+        shard = NamedSharding(stage.mesh, array.spec).shard_shape(array.shape)
+        kind = short_type(format_type(array.dtype, shard))
+        buffers.append(
+            CompiledBuffer(name=array.path, array=kind, bytes=array.bytes_per_device, source="")
+        )
+    return Contender(
+        plan=plan,
+        collectives=merged(collectives_of(module, specialization.target.topology, stage._mesh)),
+        peak_bytes=footprint(compiled).peak,
+        buffers=tuple(sorted(buffers, key=lambda buffer: -buffer.bytes)),
+    )
+
+
+def _notes(planned: Specialization) -> tuple[str, ...]:
+    notes = [
+        "Your step time is that of the best plan that keeps your shardings. On both sides, what "
+        "the compiler communicates beyond the plan is added."
+    ]
+    if planned.target.platform == "cpu":
+        notes.append(
+            "Both were compiled for CPU devices, which widen 16-bit collectives to 32 bits, emit a "
+            "reduce-scatter as an all-reduce, and schedule with little regard to memory."
+        )
+    if planned.program.mesh is not None:
+        notes.append("The plan keeps your mesh, which jax.set_mesh, a shard_map or a type names.")
+    return tuple(notes)
