@@ -4,6 +4,7 @@ python -m benchmarks.pipeline_planning
 """
 
 import json
+import math
 import subprocess
 import sys
 import time
@@ -74,8 +75,12 @@ def main() -> None:
     print(f"Planning time over the unpipelined: {auto['planning'] / plain['planning']:.2f}\n")
     ways = [{"schedule": name} for name in ("gpipe", "1f1b", "zero_bubble_v")]
     ways += [{"schedule": "interleaved", "chunks_per_stage": count} for count in (2, 4)]
-    steps = [fresh(even=stages, **way)["step"] for stages in (2, 4, 8, 16, 32) for way in ways]
-    print(f"The best even split over the plan: {min(filter(None, steps)) / auto['step']:.3f}")
+    splits = [{"even": stages, **way} for stages in (2, 4, 8, 16, 32) for way in ways]
+    steps = [fresh(**split)["step"] or math.inf for split in splits]
+    print(f"The best even split over the plan: {min(steps) / auto['step']:.3f}")
+    for option in ("none", "selective", "full"):
+        step = fresh(**splits[steps.index(min(steps))], recompute=option)["step"] or math.inf
+        print(f"The same, with recompute={option!r} throughout: {step / auto['step']:.3f}")
 
 
 if __name__ == "__main__":

@@ -40,7 +40,7 @@ def saved(plan, tmp_path):
 
 def test_explain_gives_mesh_specs_collectives_time_and_memory(plan):
     text = plan.explain()
-    for expected in ("mesh         x=8", "modelled", "peak memory", "params.1", "float32[256,32]"):
+    for expected in ("x=8 on 8 devices", "modelled", "peak memory", "params.1", "f32[256,32]"):
         assert expected in text
     line = mlp_loss.__code__.co_firstlineno + 2
     assert any("4.00 KiB" in row and f"support.py:{line}" in row for row in text.splitlines())

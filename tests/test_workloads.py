@@ -8,7 +8,7 @@ import pytest
 import jaxshard
 from benchmarks.workloads import NAMES
 
-from .support import assert_close, counting_compilations, is_split
+from .support import as_on_cpu, assert_close, counting_compilations, is_split
 
 
 def build(name, size):
@@ -42,7 +42,11 @@ def test_matches_jit_over_three_steps_and_is_really_sharded(name):
     )
     assert is_split(plan.in_shardings)
     assert plan.stages[0].compute_seconds < alone.plan(*args).step_seconds / 3
-    assert step.verify(*args).compiled_collective_bytes
+    report = step.verify(*args)
+    predicted = as_on_cpu(report.predicted_collective_bytes)
+    assert predicted and report.compiled_collective_bytes == pytest.approx(predicted, rel=0.1)
+    files = {each.source.partition(":")[0] for each in (*plan.collectives, *report.collectives)}
+    assert files <= {f"{name}.py", "common.py", "llama.py"}
     for argnum, value in zip(work.donate_argnums, got[0]):
         held = [x.sharding for x in jax.tree.leaves(value)]
         assert held == jax.tree.leaves(plan.in_shardings[argnum])

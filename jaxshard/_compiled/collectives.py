@@ -1,14 +1,14 @@
 """The collectives of a compiled program."""
 
 import math
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from .._machine.network import CollectiveKind, Network
 from .._plan.notation import format_type
 from .groups import axes_of
-from .module import Computation, Instruction, Module
+from .module import Instruction, Module
 
 _KINDS = {kind.value for kind in CollectiveKind}
 
@@ -69,7 +69,7 @@ def read_collectives(
                 bytes=round(array.bytes * scale),
                 count=count,
                 seconds=network.price(kind, axes).seconds(taken) * share,
-                source=next(filter(None, map(module.source, _nearest(own, body))), ""),
+                source=module.source(own, body),
                 array=format_type(array.dtype, array.shape),
                 is_backward="transpose(" in (own[0].operation or own[1].operation),
             )
@@ -100,15 +100,3 @@ def _executed(module: Module, name: str, count: float) -> Iterator[tuple[Instruc
             share = module.trips(op) if op.opcode == "while" else 1 / len(callees)
             for callee in callees:
                 yield from _executed(module, callee, count * share)
-
-
-def _nearest(ops: Iterable[Instruction], body: Computation) -> Iterator[Instruction]:
-    """`ops`, then their neighbours, and so on: what the compiler adds has no line of its own."""
-    queue, seen = deque(ops), set()
-    while queue:
-        if (op := queue.popleft()).name not in seen:
-            seen.add(op.name)
-            yield op
-            queue += (body[name] for name in op.operands)
-            readers = (other for other in body.values() if op.name in other.operand_text)
-            queue += (other for other in readers if op.name in other.operands)

@@ -1,6 +1,5 @@
 """The memory of a compiled program."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,7 +7,7 @@ import jax
 import numpy as np
 
 from .._plan.notation import format_type
-from .module import Instruction, Module
+from .module import Array, Computation, Instruction, Module
 
 _RENAMES = {"bitcast", "tuple", "get-tuple-element", "while", "opt-barrier", "add-dependency"}
 _REGIONS = {"while", "call", "conditional"}
@@ -51,44 +50,49 @@ def footprint(compiled: jax.stages.Compiled) -> Footprint:
     return Footprint(memory.argument_size_in_bytes, results + memory.temp_size_in_bytes)
 
 
-def fullest_buffers(module: Module, name: str) -> list[CompiledBuffer]:
-    """What a computation makes and still holds at the fullest point of its schedule.
+def fullest_buffers(module: Module) -> list[CompiledBuffer]:
+    """What the program makes and still holds at the fullest point of its schedule.
 
     The text does not show which buffers share memory, so their sum may pass the compiler's figure.
     """
-    ops = list(module.computations[name].values())
-    owners: dict[str, set[int]] = {}
-    last_reads = np.arange(len(ops))
+    return [
+        CompiledBuffer(
+            name=op.operation.rpartition("/")[2] or op.opcode,
+            array=format_type(array.dtype, array.shape),
+            bytes=array.bytes,
+            source=module.source([op], body),
+        )
+        for op, body in _fullest(module, module.entry)
+        for array in _made(op)
+    ]
+
+
+def _fullest(module: Module, name: str) -> list[tuple[Instruction, Computation]]:
+    body = module.computations[name]
+    ops, owners, last_reads = list(body.values()), dict[str, set[int]](), np.arange(len(body))
     for time, op in enumerate(ops):
         read = set().union(*(owners[operand] for operand in op.operands))
         last_reads[list(read)] = time
         owners[op.name] = read if _is_rename(op) else {time}
-    made = [list(_made(module, op)) for op in ops]
     inner = [
-        max((fullest_buffers(module, callee) for callee in op.callees), key=_total)
+        max((_fullest(module, callee) for callee in op.callees), key=_total)
         if op.opcode in _REGIONS
         else []
         for op in ops
     ]
-    sizes = list(map(_total, made))
+    sizes = [_total([(op, body)]) for op in ops]
     live = np.cumsum(sizes) - np.bincount(last_reads + 1, sizes, len(ops) + 1).cumsum()[:-1]
     peak = int((live + list(map(_total, inner))).argmax())
-    held = (made[time] for time in range(peak + 1) if last_reads[time] >= peak)
-    return [buffer for own in (*held, inner[peak]) for buffer in own]
+    return [(ops[t], body) for t in range(peak + 1) if last_reads[t] >= peak] + inner[peak]
 
 
 def _is_rename(op: Instruction) -> bool:
     return op.opcode in _RENAMES or op.opcode.endswith(("-done", "-update"))
 
 
-def _made(module: Module, op: Instruction) -> Iterator[CompiledBuffer]:
-    if _is_rename(op) or op.opcode in ("parameter", "constant"):
-        return
-    name, source = op.operation.rpartition("/")[2] or op.opcode, module.source(op)
-    for array in op.arrays:
-        kind = format_type(array.dtype, array.shape)
-        yield CompiledBuffer(name=name, array=kind, bytes=array.bytes, source=source)
+def _made(op: Instruction) -> list[Array]:
+    return [] if _is_rename(op) or op.opcode in ("parameter", "constant") else op.arrays
 
 
-def _total(buffers: list[CompiledBuffer]) -> int:
-    return sum(buffer.bytes for buffer in buffers)
+def _total(held: list[tuple[Instruction, Computation]]) -> int:
+    return sum(array.bytes for op, _ in held for array in _made(op))

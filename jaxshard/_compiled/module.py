@@ -3,7 +3,8 @@
 import functools
 import math
 import re
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import jax
@@ -17,6 +18,7 @@ _ARRAY = re.compile(r"\b(pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
 _CALLEES = re.compile(
     r"(?:calls|body|to_apply|_computation|branch_computations)=(%[^\s,]+|\{[^}]*\})"
 )
+_MOST_NEIGHBOURS = 30
 _NAME = re.compile(r"%([^\s,}]+)")
 
 
@@ -82,8 +84,21 @@ class Module:
         )
         self._line = functools.cache(lambda frame: users_line(self._traceback(frame)))
 
-    def source(self, op: Instruction) -> str:
-        return self._line(op.find(r"stack_frame_id=(\d+)"))
+    def source(self, ops: Iterable[Instruction], body: Computation) -> str:
+        """Of the first that has one. What the compiler adds has none, and takes a neighbour's."""
+        queue, seen = deque(ops), set[str]()
+        while queue and len(seen) < _MOST_NEIGHBOURS:
+            if (op := queue.popleft()).name in seen:
+                continue
+            seen.add(op.name)
+            fused = self.computations[op.callees[0]].values() if op.opcode == "fusion" else ()
+            for each in (op, *list(fused)[::-1]):
+                if line := self._line(each.find(r"stack_frame_id=(\d+)")):
+                    return line
+            readers = (other for other in body.values() if op.name in other.operand_text)
+            queue += (other for other in readers if op.name in other.operands)
+            queue += (body[name] for name in op.operands)
+        return ""
 
     def trips(self, loop: Instruction) -> int:
         if known := loop.find(r'"known_trip_count":\{"n":"(\d+)"'):

@@ -18,7 +18,7 @@ from jax.extend.core import (
 )
 from jax.sharding import NamedSharding
 
-from .._lowering.sources import is_users
+from .._lowering.sources import is_users, users_line
 
 Atom = Var | Literal
 
@@ -194,6 +194,12 @@ def nested(equation: JaxprEqn) -> Iterator[JaxprEqn]:
     for inner in jaxprs_in_params(equation.params):
         for each in inner.eqns:
             yield from nested(each)
+
+
+def source_of(equation: JaxprEqn) -> str:
+    traceback = equation.source_info.traceback
+    frames: Iterable[Any] = traceback.frames if traceback is not None else ()
+    return users_line((frame.file_name, frame.line_num) for frame in frames)
 
 
 def has_matmul(equation: JaxprEqn) -> bool:

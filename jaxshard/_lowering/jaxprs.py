@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params
-from jax.extend.core.primitives import copy_p
 from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
@@ -13,7 +12,7 @@ from .shardings import AnyMesh
 
 MOST_EQUATIONS = 500_000
 """An unrolled transformer of 126 layers, with dropout, remat and Adam, has a quarter as many."""
-_OPAQUE = ("pallas_call", "shard_map", "custom_partitioning")
+OPAQUE = ("pallas_call", "shard_map", "custom_partitioning")
 
 
 def check_size(jaxpr: Jaxpr, name: str) -> None:
@@ -67,33 +66,12 @@ def with_kernels_replicated(closed: ClosedJaxpr, mesh: AbstractMesh) -> ClosedJa
     def rewrite(equation: JaxprEqn) -> JaxprEqn:
         if _is_kernel(equation):
             return _replicated(equation, mesh)
-        if equation.primitive.name in _OPAQUE:
+        if equation.primitive.name in OPAQUE:
             return equation
         params = {name: _mapped(rewrite, value) for name, value in equation.params.items()}
         return equation.replace(params=params)
 
     return _mapped(rewrite, closed) if any(map(_is_kernel, _equations(closed.jaxpr))) else closed
-
-
-def without_pins(closed: ClosedJaxpr) -> ClosedJaxpr:
-    """With no sharding constraints, and no shardings on its calls. A `shard_map` stays."""
-    (call,) = jax.make_jaxpr(jax.jit(lambda x: x + 1))(0.0).eqns
-    (unspecified,) = call.params["in_shardings"]
-
-    def rewrite(equation: JaxprEqn) -> JaxprEqn:
-        name = equation.primitive.name
-        if name == "sharding_constraint":
-            return equation.replace(primitive=copy_p, params={})
-        if name in _OPAQUE:
-            return equation
-        params = {key: _mapped(rewrite, value) for key, value in equation.params.items()}
-        if equation.primitive is call.primitive:
-            params |= {
-                s: (unspecified,) * len(params[s]) for s in ("in_shardings", "out_shardings")
-            }
-        return equation.replace(params=params)
-
-    return _mapped(rewrite, closed)
 
 
 def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:

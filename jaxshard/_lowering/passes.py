@@ -12,6 +12,7 @@ from .._graph.stencils import with_stencils
 from .annotate import annotate
 from .normalize import normalize, run_passes
 from .program import Leaf, Program
+from .propagation import pin_as_propagated
 from .reader import read
 from .shardings import AnyMesh
 
@@ -27,11 +28,13 @@ def lower_unplanned(program: Program, mesh: AnyMesh, platform: str) -> jax.stage
     return program.lower(mesh, platform, specs(program.arguments), specs(program.results))
 
 
-def read_graph(lowered: jax.stages.Lowered, program: Program) -> Graph:
-    """Uses up `lowered`."""
+def read_graph(lowered: jax.stages.Lowered, program: Program, is_propagated: bool = False) -> Graph:
+    """Uses up `lowered`. If `is_propagated`, a plan of the graph can be priced, but not run."""
     module = _module(lowered)
     with module.context:
         main = normalize(module)
+        if is_propagated:
+            pin_as_propagated(module, main)
         run_passes(module, "func.func(sdy-populate-op-sharding-rules)")
         return with_stencils(read(main, program)[0])
 

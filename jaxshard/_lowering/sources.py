@@ -2,6 +2,7 @@
 
 import os
 import site
+import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -29,7 +30,7 @@ def users_line(frames: Iterable[tuple[str, int]]) -> str:
             continue
         if _is_own(file):
             break  # The frames beyond are those that called the planner.
-        text = f"{Path(file).name}:{line}"
+        text = f"{_name(file)}:{line}"
         if not file.startswith(_LIBRARY_FOLDERS):
             return text
         innermost = innermost or text
@@ -40,6 +41,13 @@ def is_users(files: Iterable[str]) -> bool:
     """Whether a traceback, innermost first, has a frame that `source_line` would choose."""
     outside = (file for file in files if not file.startswith(_LIBRARY_FOLDERS) or _is_own(file))
     return not _is_own(next(outside, _OWN_FOLDER))
+
+
+def _name(file: str) -> str:
+    """A notebook's cell has a file with a meaningless name, so it goes by its number."""
+    shell = ipython.get_ipython() if (ipython := sys.modules.get("IPython")) else None
+    cell = shell.compile.format_code_name(file) if shell else None
+    return cell[1] if cell else Path(file).name
 
 
 def _is_own(file: str) -> bool:

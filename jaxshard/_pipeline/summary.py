@@ -8,9 +8,10 @@ from dataclasses import replace
 import numpy as np
 from jax.extend.core import Var
 
+from .._blocks.instructions import Instruction
 from .._blocks.stacks import Pieces
 from .._errors import MemoryBudgetError
-from .._layers.equations import dtype, shape
+from .._layers.equations import dtype, shape, source_of
 from .._lowering.program import Leaf, Program
 from .._machine.hardware import Hardware
 from .._plan.pipeline import Alternative, Chunk, Layer, Pipeline
@@ -131,29 +132,34 @@ def _stage(candidate: Candidate, program: Program, stage: int, notes: tuple[str,
 
 
 def _largest_buffers(candidate: Candidate, stage: int) -> tuple[PlannedArray, ...]:
-    """Arrays that one routine made, for several layers or microbatches, are summed."""
-    listing, footprint, paths = (
+    """Arrays that one op made, for several layers or microbatches, are summed."""
+    listing, footprint, catalogue = (
         candidate.listing,
         candidate.footprint,
-        candidate.profile.catalogue.cut.paths,
+        candidate.profile.catalogue,
     )
     groups: dict[tuple[str, int | None], list[Var]] = {}
     for slot in footprint.live(int(footprint.totals[stage].argmax())):
         var, host = listing.slots[slot]
         if host == stage:
-            maker = (
-                listing.instructions[footprint.lifetimes[slot, 0]].routine
-                if var not in paths
-                else None
-            )
-            kind = "argument" if var in paths else f"from {maker.name}" if maker else "received"
-            groups.setdefault((kind, candidate.profile.catalogue.array(var)), []).append(var)
+            maker = listing.instructions[footprint.lifetimes[slot, 0]]
+            kind = "argument" if var in catalogue.cut.paths else _origin(maker, slot)
+            groups.setdefault((kind, catalogue.array(var)), []).append(var)
     buffers = []
-    for (kind, _), members in groups.items():
-        name = paths.get(members[0], kind) + f" and {len(members) - 1} alike" * (len(members) > 1)
-        one = _array(candidate, name, members[0])
-        buffers.append(replace(one, bytes_per_device=one.bytes_per_device * len(members)))
+    for (kind, _), (first, *others) in groups.items():
+        name = catalogue.cut.paths.get(first, kind) + f" and {len(others)} alike" * bool(others)
+        one = _array(candidate, name, first)
+        buffers.append(replace(one, bytes_per_device=one.bytes_per_device * (1 + len(others))))
     return tuple(sorted(buffers, key=lambda array: -array.bytes_per_device)[:LISTED_BUFFERS])
+
+
+def _origin(maker: Instruction, slot: int) -> str:
+    if slot not in maker.outputs or (routine := maker.routine) is None:
+        return "received" if slot in maker.outputs else "constant"
+    result = routine.outputs[maker.outputs.index(slot)]
+    equation = next((e for e in routine.equations if result in e.outvars), None)
+    line = equation and source_of(equation)
+    return f"{equation.primitive.name} at {line}" if equation and line else f"from {routine.name}"
 
 
 def _array(candidate: Candidate, path: str, var: Var) -> PlannedArray:

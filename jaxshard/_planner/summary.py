@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from .._graph.records import Kind
 from .._lowering.program import Leaf, Program
 from .._model.groups import Place
 from .._plan.notation import format_type
@@ -84,7 +85,8 @@ def _largest_buffers(decisions: Decisions) -> tuple[PlannedArray, ...]:
     for index in np.argsort(-live_sizes, kind="stable")[:LISTED_BUFFERS]:
         buffer = model.buffers[index]
         op, tensor = model.graph.ops[producers[buffer.value]], buffer.place.tensor
-        name = paths.get(buffer.value) or f"{op.name} at {op.source}".removesuffix(" at ")
+        what = "loop carry" if op.kind is Kind.ENTER else op.name
+        name = paths.get(buffer.value) or f"{what} at {op.source}".removesuffix(" at ")
         if buffer.condition is not None or buffer.scale != 1:
             name += " (copy)"
         if live_sizes[index]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from .._plan.notation import format_ranges, format_spec, format_type
+from .._plan.notation import format_ranges, format_spec, format_type, short_type
 from .._plan.plan import Plan
 from .._units import format_bytes, format_seconds
 from .._views.arrays import axis_sizes, ways
@@ -127,7 +127,7 @@ class PlanDiff(Report):
 def _arguments(plan: Plan) -> dict[Hashable, Record]:
     return {
         (array.path,): {
-            "type": format_type(array.dtype, array.shape),
+            "type": short_type(format_type(array.dtype, array.shape)),
             "spec": format_spec(array.layout),
             "ways": ways(array.layout, axis_sizes(plan)),
             "bytes_per_device": array.bytes_per_device,

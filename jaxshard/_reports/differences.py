@@ -51,6 +51,17 @@ def collective_differences(
     ]
 
 
+def unplanned_seconds(
+    predicted: Sequence[Collective], compiled: Sequence[CompiledCollective]
+) -> float:
+    """The time of the collectives that the compiler added, less that of those it left out."""
+    return sum(
+        count * ((theirs.seconds if theirs else 0) - (ours.seconds if ours else 0))
+        for ours, theirs, count in _pairs(predicted, compiled)
+        if ours is None or theirs is None
+    )
+
+
 def memory_differences(plan: Plan, compiled: Footprint) -> Iterator[Difference]:
     fullest = max(plan.stages, key=lambda stage: stage.peak_bytes)
     held = sum(array.bytes_per_device for array in fullest.arguments)

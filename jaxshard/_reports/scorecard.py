@@ -28,13 +28,16 @@ class Contender:
     """One way to shard a function, compiled. Bytes are per device.
 
     Attributes:
-        plan: For the user's way, the best plan that keeps all of their shardings.
+        plan: For the user's way, the model's account of it, which can be read but not run.
+        step_seconds: The plan's modelled time. If the program was compiled for the machine that
+            is priced, whatever it communicates beyond the plan is added.
         collectives: The compiled ones, the costliest first.
         peak_bytes: The compiler's own figure.
         buffers: The arguments, and what is live where the schedule is fullest; the largest first.
     """
 
     plan: Plan
+    step_seconds: float
     collectives: tuple[CompiledCollective, ...]
     peak_bytes: int
     buffers: tuple[CompiledBuffer, ...]
@@ -46,12 +49,6 @@ class Contender:
     @property
     def collective_seconds(self) -> float:
         return total_seconds(self.collectives)
-
-    @property
-    def step_seconds(self) -> float:
-        """The plan's modelled time, and that of whatever the compiler communicates beyond it."""
-        planned = sum(each.seconds * each.count for each in self.plan.collectives)
-        return self.plan.step_seconds + max(self.collective_seconds - planned, 0)
 
 
 @dataclass(frozen=True, repr=False)
@@ -135,13 +132,14 @@ class Score(Report):
                 "backward" * c.is_backward,
                 format_bytes(c.bytes),
                 f"{c.count:g}",
-                Cell(format_seconds(c.seconds * c.count), share_bar(c.seconds * c.count / most)),
+                format_seconds(c.seconds * c.count),
+                Cell("", share_bar(c.seconds * c.count / most)),
                 c.source,
             )
             for c in self.given.collectives
         ]
         header = columns(
-            "kind", "`axes", "`shard", "pass", "#bytes", "#count", "#total time", "`source"
+            "kind", "`axes", "`shard", "pass", "#bytes", "#count", "#total time", "+", "`source"
         )
         return Table(header, rows, SHOWN_COLLECTIVES) if rows else Notes(["none"])
 

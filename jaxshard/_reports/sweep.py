@@ -28,17 +28,22 @@ class Sweep(Report):
 
     def _tables(self) -> Tables:
         rows = (
-            {"hardware": _machine(t), "memory_budget": _budget(t), **trial_record(t)}
+            {"hardware": self._machine(t), "memory_budget": _budget(t), **trial_record(t)}
             for t in self.trials
         )
         return {"summary": list(rows)}
+
+    def _machine(self, trial: Trial) -> str:
+        known = (each.plan.hardware for each in (trial, *self.trials) if each.plan)
+        hardware = trial.options.get("hardware") or next(known, "")
+        return hardware if isinstance(hardware, str) else hardware.name
 
     def _document(self) -> Document:
         series = defaultdict(list)
         for plan in (trial.plan for trial in self.trials if trial.plan):
             series[plan.hardware.name].append((plan.peak_bytes, plan.step_seconds))
         header = columns("hardware", "#budget", "#step time", "#peak memory", "mesh", "strategy")
-        blocks: list[Block] = [Table(header, list(map(_row, self.trials)))]
+        blocks: list[Block] = [Table(header, [(self._machine(t), *_row(t)) for t in self.trials])]
         blocks += [Figure(tradeoff_chart(series))] if series else []
         return Document(f"Sweep of {self.function}, with modelled times", [Section("", blocks)])
 
@@ -59,11 +64,6 @@ def _listed(values: Any) -> list[Any]:
     )
 
 
-def _machine(trial: Trial) -> str | None:
-    hardware: Any = trial.plan.hardware if trial.plan else trial.options.get("hardware")
-    return getattr(hardware, "name", hardware)
-
-
 def _budget(trial: Trial) -> int | None:
     given = trial.plan.memory_budget if trial.plan else trial.options.get("memory_budget")
     return None if given is None else parse_bytes(given, "memory_budget")
@@ -71,8 +71,8 @@ def _budget(trial: Trial) -> int | None:
 
 def _row(trial: Trial) -> Row:
     plan, budget = trial.plan, _budget(trial)
-    setting = _machine(trial) or "", format_bytes(budget) if budget else ""
+    setting = format_bytes(budget) if budget else ""
     if plan is None:
-        return *setting, "does not fit", format_bytes(trial.minimum_bytes or 0), "", ""
+        return setting, "does not fit", format_bytes(trial.minimum_bytes or 0), "", ""
     costs = format_seconds(plan.step_seconds), format_bytes(plan.peak_bytes)
-    return *setting, *costs, mesh_text(plan), plan.strategy
+    return setting, *costs, mesh_text(plan), plan.strategy

@@ -16,7 +16,7 @@ from .._views.plan import mesh_text
 from .._views.report import Report, Tables
 from .trials import Trial, attempt, change, trial_record
 
-_TIE = 0.001
+_TIE = 1e-6
 
 
 @dataclass(frozen=True, repr=False)

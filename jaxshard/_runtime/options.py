@@ -45,6 +45,8 @@ class Options:
     staging: Staging
     jit: Mapping[str, Any]
     """Those of `jax.jit` that were given."""
+    is_propagated: bool = False
+    """To price what the compiler makes of the pins alone."""
 
     @property
     def convention(self) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Scores a function that the user has sharded."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -10,12 +11,18 @@ from .._compiled.collectives import merged
 from .._compiled.memory import CompiledBuffer, footprint, fullest_buffers
 from .._compiled.module import Module
 from .._errors import PlanError
+from .._lowering.shardings import ambient_mesh
 from .._machine.hardware import Hardware
 from .._plan.notation import format_type, short_type
+from .._reports.differences import unplanned_seconds
 from .._reports.scorecard import Contender, Score
-from .function import ShardedFunction, autoshard
+from .calls import Convention
+from .function import ShardedFunction
 from .inspection import collectives_of
+from .options import parse_options
 from .specialization import Specialization
+from .specialize import specialize
+from .tracing import explicit_mesh_of
 
 _ANY_SIZE = 2**62
 
@@ -47,28 +54,32 @@ def score(
         jax.tree.leaves(side) for side in (compiled.input_shardings, compiled.output_shardings)
     )
     mesh = _mesh_of([*taken, *given])
-    options: dict[str, Any] = {"hardware": hardware, "time_limit": time_limit}
     pins = jax.tree.map(
         lambda s: _pin(s, mesh), (compiled.input_shardings[0], compiled.output_shardings)
     )
-    pinned = autoshard(
-        function,
-        mesh=mesh,
-        in_shardings=pins[0],
-        out_shardings=pins[1],
-        memory_budget=_ANY_SIZE,
-        **options,
+    common = {"hardware": hardware, "time_limit": time_limit}
+    pinned = parse_options(
+        common
+        | {
+            "mesh": mesh,
+            "in_shardings": pins[0],
+            "out_shardings": pins[1],
+            "memory_budget": _ANY_SIZE,
+        }
     )
-    free = autoshard(
-        function,
-        ignore_pins=True,
-        devices=list(mesh.devices.flat),
-        memory_budget=memory_budget,
-        **options,
+    free = parse_options(
+        common | {"ignore_pins": True, "devices": mesh.devices, "memory_budget": memory_budget}
     )
-    theirs, ours = (f._present(f._convention.parse(args, {})) for f in (pinned, free))
+    convention = Convention(function, {})
+    call = convention.parse(args, {})
+    theirs = specialize(convention, call, replace(pinned, is_propagated=True), mesh, rehearse=False)
+    ours = specialize(
+        convention, call, free, ambient_mesh() or explicit_mesh_of(call), rehearse=False
+    )
     assert isinstance(theirs, Specialization) and isinstance(ours, Specialization)
-    return Score(_contender(theirs, compiled), _contender(ours, ours.compiled), _notes(ours))
+    own = _contender(theirs, compiled)
+    own = replace(own, plan=replace(own.plan, memory_budget=ours.plan.memory_budget))
+    return Score(own, _contender(ours, ours.compiled), _notes(ours))
 
 
 def _mesh_of(shardings: Sequence[Any]) -> Mesh:
@@ -90,25 +101,32 @@ def _pin(sharding: Any, mesh: Mesh) -> NamedSharding | None:
 def _contender(specialization: Specialization, compiled: jax.stages.Compiled) -> Contender:
     module, plan = Module(compiled), specialization.plan
     (stage,) = plan.stages
-    buffers = fullest_buffers(module, module.entry)
+    buffers = fullest_buffers(module)
     for array in stage.arguments:
         shard = NamedSharding(stage.mesh, array.spec).shard_shape(array.shape)
         kind = short_type(format_type(array.dtype, shard))
         buffers.append(
             CompiledBuffer(name=array.path, array=kind, bytes=array.bytes_per_device, source="")
         )
+    collectives = merged(collectives_of(module, specialization.target.topology, stage._mesh))
+    extra = unplanned_seconds(plan.collectives, collectives) * _is_native(specialization)
     return Contender(
         plan=plan,
-        collectives=merged(collectives_of(module, specialization.target.topology, stage._mesh)),
+        step_seconds=plan.step_seconds + max(extra, 0),
+        collectives=collectives,
         peak_bytes=footprint(compiled).peak,
         buffers=tuple(sorted(buffers, key=lambda buffer: -buffer.bytes)),
     )
 
 
+def _is_native(specialization: Specialization) -> bool:
+    return specialization.plan.hardware.platform in (None, specialization.target.platform)
+
+
 def _notes(planned: Specialization) -> tuple[str, ...]:
     notes = [
-        "Your step time is that of the best plan that keeps your shardings. On both sides, what "
-        "the compiler communicates beyond the plan is added."
+        "Both step times come from jaxshard's model, yours with your shardings as the compiler "
+        "propagates them. The model favours its own plans, so time both before you rely on it."
     ]
     if planned.target.platform == "cpu":
         notes.append(

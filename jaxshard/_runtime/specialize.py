@@ -52,7 +52,8 @@ def specialize(
         result = planner.apply(_agreed(planner, options.memory_budget))
     debugger.show("plan.txt", lambda: result.plan.explain(WIDTH))
     debugger.dump("plan.json", lambda: storage.dumps(result.plan))
-    debugger.dump("after.mlir", lambda: _as_text(result))
+    if not options.is_propagated:
+        debugger.dump("after.mlir", lambda: _as_text(result))
     return result
 
 

@@ -15,12 +15,12 @@ from .._lowering.jaxprs import (
     has_shard_map,
     named_meshes,
     without_dead_code,
-    without_pins,
 )
 from .._lowering.patterns import matching
 from .._lowering.pins import common_mesh, pinned, spread
 from .._lowering.program import Leaf, Program
 from .._lowering.shardings import AnyMesh, auto_twin, mesh_context
+from .._lowering.unpin import without_pins
 from .calls import Call, Convention, abstract
 from .frameworks import Outcome
 from .options import Options
@@ -37,7 +37,9 @@ class UsesRefError(PlanError):
 def trace(convention: Convention, call: Call, options: Options, mesh: AnyMesh | None) -> Program:
     """`mesh` is the one that the user has set, on which bare `PartitionSpec`s are read."""
     traced, explicit_mesh = _trace(convention, call, mesh)
-    jaxpr = without_pins(traced.jaxpr) if options.ignore_pins else traced.jaxpr
+    jaxpr = traced.jaxpr
+    if options.ignore_pins and explicit_mesh is None:
+        jaxpr = without_pins(jaxpr, keeps_mesh=mesh is not None)
     check_size(jaxpr.jaxpr, convention.function_name)
     static = {where for where, _, _ in call.statics}
     count = len(call.tree.children()[0].children()) + sum(isinstance(key, int) for key in static)

@@ -77,4 +77,4 @@ class WholePlanner:
     def _graph(self) -> Graph:
         lowered = lower_unplanned(self._program, self.target.any_mesh(), self.target.platform)
         self._debugger.dump("before.mlir", lambda: lowered.as_text(debug_info=True))
-        return read_graph(lowered, self._program)
+        return read_graph(lowered, self._program, self._options.is_propagated)

@@ -28,6 +28,8 @@ from .tasks import Phase
 
 _THRIFT = 1e-5
 """The weight of all work, so that a stage with time to spare still recomputes only as it must."""
+_GRACE_SECONDS = 5.0
+"""What an ILP gets even after the time limit: with no answer, the cut would be the leanest."""
 
 
 class Neighbourhood(NamedTuple):
@@ -88,7 +90,9 @@ class CutProgram:
         if near is not None:
             sizes = np.bincount(near.chunks, minlength=len(self._hosts))
             fits.append(cvxpy.norm1(cvxpy.sum(self._counts, axis=0) - sizes) <= 2 * near.moves)
-        partition, gap = self._solve(time + thrift, fits, limits)
+        partition, gap = self._solve(
+            time + thrift, fits, limits, max(limits.seconds_left(), _GRACE_SECONDS)
+        )
         if partition is None:
             return None, math.inf
         if (excess := line.peak_bytes(partition).max() - self._budget) > 0:  # within tolerance
@@ -97,20 +101,22 @@ class CutProgram:
         return partition, (time.value - gap) * self._second
 
     def leanest(self, limits: Limits) -> Partition | None:
-        return self._solve(self._peak, [], limits)[0]
+        return self._solve(self._peak, [], limits, math.inf)[0]
 
     def _allowed(self) -> np.ndarray:
-        """For each variant, the chunks that it may be in."""
+        """For each variant, the chunks that it may be in. A placed layer takes its stage's next
+        visit, which at the turn of a V is two chunks."""
         route = np.array(self._line.schedule.route)
-        ends = {0: 0, len(self._firsts) - 1: len(route) - 1}
-        return np.array(
-            [
-                route == layer.stage
-                if layer.stage is not None
-                else np.arange(len(route)) == ends.get(run, np.arange(len(route)))
-                for run, layer, _ in self._variants
-            ]
-        )
+        allowed = np.ones((len(self._firsts), len(route)), bool)
+        if self._line.layers[0].stage is None:
+            allowed[0, 1:] = allowed[-1, :-1] = False
+            return self._runs.T @ allowed
+        visit, visits = 0, np.cumsum(np.diff(route, prepend=route[0]) != 0)
+        for run, first in enumerate(self._firsts):
+            later = visits[(route == self._line.layers[first].stage) & (visits >= visit)]
+            visit = later.min(initial=len(route))
+            allowed[run] = visits == visit
+        return self._runs.T @ allowed
 
     def _order(self) -> Iterator[Any]:
         so_far, begun, sizes = self._so_far, self._begun, np.diag(self._sizes)
@@ -156,11 +162,13 @@ class CutProgram:
             self._cvxpy.multiply(growth, self._begun[:, :-1]), axis=0
         )
 
-    def _solve(self, cost: Any, extra: list[Any], limits: Limits) -> tuple[Partition | None, float]:
-        """The effort is counted in branches, so the answer does not depend on the clock."""
+    def _solve(
+        self, cost: Any, extra: list[Any], limits: Limits, seconds: float
+    ) -> tuple[Partition | None, float]:
+        """The effort is counted in branches, so only running out of `seconds` is not repeatable."""
         program = self._cvxpy.Problem(self._cvxpy.Minimize(cost), self._constraints + extra)
         options = {"mip_rel_gap": limits.tolerance / 2, "mip_max_nodes": limits.branches}
-        options |= SLOW_HEURISTICS
+        options |= SLOW_HEURISTICS | {"time_limit": min(seconds, 1e9)}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Solution may be inaccurate")
             interruptibly(lambda: program.solve("HIGHS", threads=1, mip_abs_gap=1e-7, **options))
@@ -169,6 +177,8 @@ class CutProgram:
         if self._counts.value is None:
             return None, math.inf
         stats, counts = program.solver_stats.extra_stats, np.rint(self._counts.value).astype(int)
+        if (self._runs @ counts.sum(axis=1) != self._sizes).any():  # as at the time limit
+            return None, math.inf
         # Within a chunk, the earlier layers of a run are the ones that recompute most.
         places = sorted(
             (run, chunk, -index)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
 from .._graph.records import Spec
-from .._plan.notation import format_ranges, format_spec, format_type
+from .._plan.notation import format_ranges, format_spec, format_type, short_type
 from .._plan.plan import Plan
 from .._plan.records import PlannedArray
 from .._units import format_bytes
@@ -13,7 +13,7 @@ from .blocks import Cell, Either, Fold, Row, Table, columns
 from .folding import Folded, as_tree, fold
 from .pictures import tiling
 
-_MOST_FOLDS = 12
+_MOST_FOLDS = 6
 _LONGEST_OPEN = 15
 
 
@@ -33,7 +33,7 @@ def array_table(arrays: Iterable[PlannedArray], sizes: Mapping[str, int]) -> Tab
     rows = [
         (
             a.path,
-            format_type(a.dtype, a.shape),
+            short_type(format_type(a.dtype, a.shape)),
             spec_cell(a.layout, sizes),
             format_bytes(a.bytes_per_device),
         )
@@ -48,7 +48,9 @@ def argument_view(plan: Plan) -> Either:
     hosts = [number for number, stage in enumerate(plan.stages) for _ in stage.arguments]
     sizes, has_stages = axis_sizes(plan), len(plan.stages) > 1
     folded = fold((a.path for a in arrays), ((a.shape, a.dtype, a.layout) for a in arrays))
-    header = columns("`path", "`type", "`spec", "#arrays", "#per device", *["#stages"] * has_stages)
+    header = columns(
+        "`path", "`type", "`spec", "+#shards", "+#arrays", "#per device", *["#stages"] * has_stages
+    )
 
     def fullest(members: Iterable[int]) -> str:
         totals: dict[int, int] = defaultdict(int)
@@ -60,8 +62,12 @@ def argument_view(plan: Plan) -> Either:
         if leaf is None:
             return [label, *[""] * (len(header) - 1)]
         array, stages = arrays[leaf.members[0]], sorted({hosts[i] for i in leaf.members})
-        looks = format_type(array.dtype, array.shape), spec_cell(array.layout, sizes)
-        amounts = str(len(leaf.members)), fullest(leaf.members)
+        looks = short_type(format_type(array.dtype, array.shape)), spec_cell(array.layout, sizes)
+        amounts = (
+            str(math.prod(ways(array.layout, sizes))),
+            str(len(leaf.members)),
+            fullest(leaf.members),
+        )
         return [label, *looks, *amounts, *[format_ranges(stages)] * has_stages]
 
     def tree(name: str, leaves: list[Folded], shared: int) -> Fold:

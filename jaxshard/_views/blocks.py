@@ -80,10 +80,10 @@ class Document(NamedTuple):
 
 
 def columns(*titles: str) -> tuple[Column, ...]:
-    """A title may start with "#" for numbers, "`" for code, or "+" for code that text omits."""
-    styles = {"#": "number", "`": "code", "+": "code"}
+    """A title may start with "+" if text omits it, and then with "#" or "`" for its style."""
+    styles = {"#": "number", "`": "code"}
     return tuple(
-        Column(title.lstrip("#`+"), styles.get(title[:1], "text"), not title.startswith("+"))
+        Column(title.lstrip("+#`"), styles.get(title.lstrip("+")[:1], "text"), title[:1] != "+")
         for title in titles
     )
 

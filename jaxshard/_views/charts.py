@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -74,13 +75,15 @@ def timeline_chart(tasks: Sequence[ScheduledTask], stages: int) -> Markup:
     height, end = _TOP + stages * lane + _BOTTOM, max(t.start_seconds + t.seconds for t in tasks)
     x, bars, labels = Scale(end, _LEFT, _WIDTH - _RIGHT), defaultdict(list), []
     firsts = {task.stage: task.chunk for task in sorted(tasks, key=lambda task: -task.chunk)}
+    room = 3 + _CHARACTER * len(str(max(task.microbatch for task in tasks)))
+    has_room = lane > 16 and x(statistics.median_low(t.seconds for t in tasks)) - x.start > room
     for task in tasks:
         left, top = x(task.start_seconds), _TOP + task.stage * lane
         width = x(task.start_seconds + task.seconds) - left
         drawn, is_first = width - min(0.8, width / 4), task.chunk == firsts[task.stage]
         if width:
             bars[task.phase, is_first].append(f"M{left} {top}h{drawn:.3g}v{lane - 3}H{left}z")
-        if width > _CHARACTER * len(str(task.microbatch)) + 1 and lane > 16:
+        if room < width and has_room:
             place = left + drawn / 2, top + lane / 2 + 3
             labels.append(_text(str(task.microbatch), *place, "middle", "#111"))
     shapes = (

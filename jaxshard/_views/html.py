@@ -25,7 +25,7 @@ from .blocks import (
     as_cell,
 )
 
-_MOST_ROWS = 300
+_MOST_ROWS = 200
 _PAGE_STYLE = (
     ":root{color-scheme:light dark}body{margin:2rem auto;padding:0 1rem;max-width:1080px;"
     "color:#1d232a;background:#fff}"

@@ -9,7 +9,7 @@ BLUE, ORANGE, GREEN, RED, GREY = "#4a90d9", "#e8913a", "#45a97c", "#e0566a", "#8
 """Each stands out on white and on black."""
 
 _TILE_WIDTH, _TILE_HEIGHT = 36, 20
-_CLOSEST_LINES = 2.2
+_MOST_ROWS, _MOST_COLUMNS = 4, 8
 
 
 def meter(parts: Sequence[tuple[float, str]], whole: float) -> Markup:
@@ -23,24 +23,24 @@ def meter(parts: Sequence[tuple[float, str]], whole: float) -> Markup:
 
 
 def share_bar(share: float) -> Markup:
-    bar = tag("rect", x=40 - 40.0 * share, width=40.0 * share, height=8, fill=ORANGE)
+    bar = tag("rect", width=40.0 * share, height=8, fill=ORANGE)
     return tag("svg", bar, width=40, height=8)
 
 
 def tiling(ways: Sequence[int]) -> Markup:
-    """An array cut so many `ways` along each dimension, with one device's shard filled in."""
+    """A sketch of an array cut so many `ways` along each dimension, with one shard filled in."""
     if len(ways) > 2:  # The whole dimensions give way first.
         kept = sorted(sorted(range(len(ways)), key=lambda dim: (ways[dim], dim))[-2:])
         ways = [ways[dim] for dim in kept]
-    rows, cols = (1, 1, *ways)[-2:]
+    rows, cols = map(min, (1, 1, *ways)[-2:], (_MOST_ROWS, _MOST_COLUMNS))
     width, height = _TILE_WIDTH if ways else 6, _TILE_HEIGHT if len(ways) > 1 else 6
     across, down = width / cols, height / rows
-    lines = [f"M{i * across:.3g} 0v{height}" for i in range(1, cols) if across > _CLOSEST_LINES]
-    lines += [f"M0 {i * down:.3g}h{width}" for i in range(1, rows) if down > _CLOSEST_LINES]
+    lines = [f"M{i * across:.3g} 0v{height}" for i in range(1, cols)]
+    lines += [f"M0 {i * down:.3g}h{width}" for i in range(1, rows)]
     colour = BLUE if rows * cols > 1 else "#8888"
     return tag(
         "svg",
-        tag("rect", width=max(across, 2.0), height=max(down, 2.0), fill=colour),
+        tag("rect", width=across, height=down, fill=colour),
         tag("path", d=f"M0 0h{width}v{height}H0z{''.join(lines)}", fill="none", stroke="#888a"),
         viewBox=f"-1 -1 {_TILE_WIDTH + 2} {height + 2}",
         width=_TILE_WIDTH + 2,

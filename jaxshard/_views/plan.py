@@ -8,10 +8,15 @@ from .._units import format_bytes, format_seconds
 from .arrays import argument_view, array_table, axis_sizes
 from .blocks import Block, Cell, Document, Fact, Facts, Figure, Notes, Section, Table, columns
 from .charts import layer_chart, memory_chart, timeline_chart
+from .html import tag
 from .pictures import BLUE, GREEN, ORANGE, RED, meter, share_bar
 from .records import device_numbers
 
 SHOWN_COLLECTIVES = 12
+_SPEC_KEY = (
+    "A spec lists the mesh axes that split each dimension; - leaves one whole. In its sketch, "
+    "blue is one device's shard, and grey an array that every device holds."
+)
 
 
 def plan_document(plan: Plan) -> Document:
@@ -20,7 +25,9 @@ def plan_document(plan: Plan) -> Document:
         Section("", [Facts(list(_headline(plan)))]),
         Section("Stages", list(_stages(plan))),
         Section("Alternatives", [_alternatives(plan)]),
-        Section("Arguments", [argument_view(plan)]),
+        Section(
+            "Arguments", [Figure(tag("p", _SPEC_KEY, class_="jxs-faint")), argument_view(plan)]
+        ),
         Section("Collectives", [_collectives(plan) if plan.collectives else Notes(["none"])]),
         _memory(plan),
         Section("Notes", [Notes(list(notes))]),
@@ -35,7 +42,7 @@ def mesh_text(plan: Plan) -> str:
 
 def _headline(plan: Plan) -> Iterator[Fact]:
     count = sum(stage.mesh.size for stage in plan.stages)
-    devices = f"({count} device{'s' * (count > 1)})"
+    devices = f"on {count} device{'s' * (count > 1)}"
     yield Fact(
         "mesh",
         mesh_text(plan),
@@ -139,16 +146,17 @@ def _collectives(plan: Plan) -> Table:
             c.kind,
             "+".join(c.axes),
             short_type(c.array),
-            f"{format_spec(c.before)} → {format_spec(c.after)}",
+            "sum of " * ("reduce" in c.kind) + f"{format_spec(c.before)} → {format_spec(c.after)}",
             format_bytes(c.bytes),
             f"{c.count:g}",
-            Cell(format_seconds(c.seconds * c.count), share_bar(c.seconds * c.count / most)),
+            format_seconds(c.seconds * c.count),
+            Cell("", share_bar(c.seconds * c.count / most)),
             c.source,
         )
         for c in collectives
     ]
     header = columns(
-        "kind", "`axes", "`array", "+layouts", "#bytes", "#count", "#total time", "`source"
+        "kind", "`axes", "`array", "+`layouts", "#bytes", "#count", "#total time", "+", "`source"
     )
     return Table(header, rows, SHOWN_COLLECTIVES)
 
@@ -160,4 +168,4 @@ def _memory(plan: Plan) -> Section:
         resident = sum(array.bytes_per_device for array in stage.arguments)
         blocks.insert(0, Figure(memory_chart(stage.memory_curve, resident, plan.memory_budget)))
     where = f" of stage {plan.stages.index(stage)}" if plan.pipeline else ""
-    return Section(f"Memory{where}: the largest buffers at the peak", blocks)
+    return Section(f"Memory{where}, and the largest buffers at its peak", blocks)

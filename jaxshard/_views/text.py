@@ -1,6 +1,7 @@
 """Sets a document for a terminal."""
 
 import itertools
+import re
 import shutil
 import sys
 import textwrap
@@ -10,6 +11,7 @@ from .blocks import Block, Document, Either, Facts, Notes, Table, as_cell
 
 WIDTH = 100
 _NARROWEST_COLUMN = 6
+_BREAK = re.compile(r" |\.(?!\d+\b[^.]|py:)")
 
 
 def as_text(document: Document, width: int | None = None) -> str:
@@ -54,9 +56,19 @@ def _aligned(rows: Sequence[Sequence[str]], aligns: Sequence[str], width: int) -
     while sum(widths) + 2 * len(widths) > width and max(widths) > _NARROWEST_COLUMN:
         widths[widths.index(max(widths))] -= 1
     for row in rows:
-        cells = (textwrap.wrap(c, room) if len(c) > room else [c] for c, room in zip(row, widths))
+        cells = map(_wrapped, row, widths)
         for parts in itertools.zip_longest(*cells, fillvalue=""):
             yield "".join(f"  {p:{a}{room}}" for p, a, room in zip(parts, aligns, widths)).rstrip()
+
+
+def _wrapped(text: str, room: int) -> Iterator[str]:
+    """Breaks after a space or a dot where it can."""
+    while len(text) > room:
+        breaks = (match.end() for match in _BREAK.finditer(text) if match.end() <= room)
+        stop = max(breaks, default=room)
+        yield text[:stop].rstrip()
+        text = text[stop:]
+    yield text
 
 
 def _printable(text: str) -> str:

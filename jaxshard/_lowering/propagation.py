@@ -1,0 +1,44 @@
+"""Pins a module as the compiler would shard it with no plan, so that the model can price that."""
+
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import sdy
+
+from .normalize import find_ops, run_passes
+
+_ANCHORS = "stablehlo.dot_general", "stablehlo.convolution"
+_MARK = "jaxshard.anchor"
+
+
+def pin_as_propagated(module: ir.Operation, main: ir.Operation) -> None:
+    """Runs Shardy's propagation on a copy, and pins each matmul's result as it comes out there."""
+    anchors = [op for op in find_ops(main, *_ANCHORS) if not _is_manual(op)]
+    for number, op in enumerate(anchors):
+        op.attributes[_MARK] = ir.StringAttr.get(str(number))
+    copy = module.clone(False).operation
+    run_passes(copy, "sdy-propagation-pipeline")
+    meshes = find_ops(module, "sdy.mesh")
+    for twin in find_ops(copy, *_ANCHORS) if meshes else ():
+        if _MARK in twin.attributes:
+            op = anchors[int(ir.StringAttr(twin.attributes[_MARK]).value)]
+            with ir.InsertionPoint.after(op), op.location:
+                pinned = sdy.sharding_constraint(op.result, _sharding(twin, meshes[0]))
+            op.result.replace_all_uses_except(pinned, pinned.owner.operation)
+
+
+def _sharding(op: ir.Operation, mesh: ir.Operation) -> ir.Attribute:
+    """Closed, and of whole axes only: a dimension over part of one is left open."""
+    stacks: list[list[ir.Attribute]] = [[]] * op.result.type.rank
+    if "sdy.sharding" in op.attributes:
+        (sharding,) = sdy.TensorShardingPerValueAttr(op.attributes["sdy.sharding"]).shardings
+        dims = sdy.TensorShardingAttr(sharding).dimension_shardings
+        stacks = [sdy.DimensionShardingAttr(dim).axes for dim in dims]
+    are_whole = [all(sdy.AxisRefAttr(a).sub_axis_info is None for a in axes) for axes in stacks]
+    closed = [
+        sdy.DimensionShardingAttr.get(axes * is_whole, is_closed=is_whole)
+        for axes, is_whole in zip(stacks, are_whole)
+    ]
+    return sdy.TensorShardingAttr.get(mesh.attributes["mesh"], closed)
+
+
+def _is_manual(op: ir.Operation) -> bool:
+    return op.name == "sdy.manual_computation" or (op.parent is not None and _is_manual(op.parent))
