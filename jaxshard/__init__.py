@@ -1,5 +1,6 @@
 """Automatic sharding for JAX: replace `@jax.jit` with `@jaxshard.autoshard`."""
 
+from . import checkpoint
 from ._compiled.collectives import CompiledCollective
 from ._compiled.memory import CompiledBuffer
 from ._errors import MemoryBudgetError, PlanError, ShardingWarning
@@ -60,6 +61,7 @@ __all__ = [
     "Trial",
     "Verification",
     "autoshard",
+    "checkpoint",
     "global_batch",
     "join_stages",
     "microbatched",

@@ -5,15 +5,17 @@ python -m tests.host INDEX COORDINATOR_PORT TRANSFER_PORT SCENARIO [ARGUMENT ...
 
 import json
 import sys
+from pathlib import Path
 
 import jax
 import numpy as np
 
 import jaxshard
+from jaxshard import checkpoint
 from jaxshard._plan import storage
 
-from .layered import assert_trains_as_jit, transformer_case
-from .support import EAGER, mlp_args, mlp_step
+from .layered import assert_trains_as_jit, resumed, transformer_case
+from .support import EAGER, assert_close, mesh, mlp_args, mlp_step, normal, on
 
 
 def sharded():
@@ -44,6 +46,25 @@ def pipeline():
     pieces = enumerate(params["blocks"]["up"].pieces)
     local = [layer for layer, piece in pieces if piece.addressable_shards]
     return {"losses": list(map(float, losses)), "local_layers": local}
+
+
+def checkpoints(folder):
+    pipelined = {"placement": jaxshard.Placement.from_stages([(0, 1), (1, 3)]), "recompute": []}
+    got, want = resumed(f"{folder}/run", [pipelined, {}, pipelined])
+
+    rows, path = on(mesh(4), "x"), f"{folder}/rows.safetensors.index.json"
+    tree = {name: jax.device_put(normal(512, 1024), rows) for name in "ab"}
+    checkpoint.save(path, tree, max_file_size="2MiB")
+    checkpoint.load(path, tree)  # Imports read files too.
+    before = read_bytes()
+    loaded = checkpoint.load(path, tree)
+    share = (read_bytes() - before) / (2 * 512 * 1024 * 4)
+    assert_close(*jaxshard.join_stages((loaded, tree)))
+    return {"got": got, "want": want, "share": share}
+
+
+def read_bytes():
+    return int(Path("/proc/self/io").read_text().split()[1])
 
 
 if __name__ == "__main__":

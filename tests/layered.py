@@ -6,8 +6,9 @@ import numpy as np
 import optax
 
 import jaxshard
+from jaxshard import checkpoint
 
-from .support import assert_close, mlp_loss, normal
+from .support import EAGER, assert_close, mlp_loss, normal
 
 VOCABULARY = 64
 
@@ -123,3 +124,38 @@ def assert_trains_as_jit(step, args, **options):
     got = three_steps(sharded, *args)
     assert_close(jaxshard.join_stages(got), three_steps(jax.jit(step), *args))
     return sharded.plan(*args), got
+
+
+def resumed(path, plans):
+    """The losses of two steps under each plan in turn, saved in between; and those of `jax.jit`."""
+    optimizer = optax.adam(0.01, eps=1e-3)
+
+    def initial(key):
+        params = {"w": jax.random.normal(key, (4, 8, 8)) / 3, "b": jnp.zeros((4, 8))}
+        return params, optimizer.init(params)
+
+    step, key, x = (
+        training(scanned_loss, optimizer, microbatches=2),
+        jax.random.key(0),
+        normal(8, 8),
+    )
+    shapes, plain, reference, got, want = (
+        jax.eval_shape(initial, key),
+        jax.jit(step),
+        initial(key),
+        [],
+        [],
+    )
+    for options in plans:
+        sharded = jaxshard.autoshard(step, donate_argnums=(0, 1), hardware=EAGER, **options)
+        shardings = sharded.plan(*shapes, x).in_shardings[:2]
+        if got:
+            state = checkpoint.load(path, checkpoint.abstract(shapes, shardings))
+        else:
+            state = checkpoint.initialize(initial, shardings, key)
+        assert [leaf.sharding for leaf in jax.tree.leaves(state)] == jax.tree.leaves(shardings)
+        for _ in range(2):
+            (*state, loss), (*reference, expected) = sharded(*state, x), plain(*reference, x)
+            got, want = [*got, float(loss)], [*want, float(expected)]
+        checkpoint.save(path, state)
+    return got, want

@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -31,6 +32,13 @@ def test_a_pipeline_runs_across_two_processes():
     first, second = in_two_processes("pipeline")
     assert first["losses"] == second["losses"]
     assert (first["local_layers"], second["local_layers"]) == ([0, 1], [2, 3])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Bytes read are counted by Linux.")
+def test_training_resumes_across_two_processes_and_each_reads_its_own_half(tmp_path):
+    for seen in in_two_processes("checkpoints", tmp_path):
+        assert seen["got"] == pytest.approx(seen["want"], rel=1e-4)
+        assert seen["share"] == pytest.approx(0.5, abs=0.01)
 
 
 def test_two_processes_share_one_plan_and_train_as_one():

@@ -33,23 +33,27 @@ def place_all(arrays: Sequence[Any], targets: Sequence[Any]) -> list[Any]:
 
 def absent(kind: Any, sharding: NamedSharding) -> jax.Array:
     """What a process holds of an array that lives wholly on the devices of others."""
-    if _is_key(kind):
+    if is_key(kind):
         keys = jax.ShapeDtypeStruct(kind.shape, kind.dtype)
         data = absent(jax.eval_shape(jax.random.key_data, keys), sharding)
-        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(jnp.zeros((), kind.dtype)))
+        return as_keys(data, kind.dtype)
     return jax.make_array_from_single_device_arrays(kind.shape, sharding, [], dtype=kind.dtype)
+
+
+def as_keys(data: jax.Array, dtype: Any) -> jax.Array:
+    return jax.random.wrap_key_data(data, impl=jax.random.key_impl(jnp.zeros((), dtype)))
 
 
 def send(arrays: Sequence[Any], targets: Sequence[NamedSharding]) -> list[Any]:
     """From one stage to another, in the same layouts."""
-    if not any(map(_is_key, arrays)):
+    if not any(map(is_key, arrays)):
         return jax.device_put(list(arrays), list(targets))
     return [_on_data(partial(jax.device_put, device=to), x) for x, to in zip(arrays, targets)]
 
 
 def on_host(array: Any) -> Any:
     if isinstance(array, StagedArray):
-        join = jnp.concatenate if _is_key(array) else np.concatenate
+        join = jnp.concatenate if is_key(array) else np.concatenate
         return join(list(map(on_host, array.pieces)), array.axis)
     return _on_data(_data_on_host, array)
 
@@ -110,12 +114,12 @@ def _is_global(array: Any) -> bool:
     return isinstance(getattr(array, "sharding", None), NamedSharding)
 
 
-def _is_key(array: Any) -> bool:
+def is_key(array: Any) -> bool:
     return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
 def _on_data(move: Callable[[Any], Any], array: Any) -> Any:
-    if not _is_key(array):
+    if not is_key(array):
         return move(array)
     data = move(jax.random.key_data(array))
     return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))

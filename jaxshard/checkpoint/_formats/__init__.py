@@ -1,0 +1,1 @@
+"""Checkpoints on disk. Their libraries are imported only when they are used."""

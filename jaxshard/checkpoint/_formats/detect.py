@@ -1,0 +1,51 @@
+"""Finds the checkpoint that a path means."""
+
+import os
+import re
+from pathlib import Path
+
+from .._problems import CheckpointError, Problems
+from .orbax_reader import METADATA, OrbaxStore
+from .orbax_writer import set_aside
+from .safetensors_reader import SafetensorsStore
+from .safetensors_writer import INDEX_SUFFIX
+from .store import Store
+
+
+def local_path(path: str | os.PathLike[str]) -> Path:
+    if re.match(r"\w{2,}://", text := os.fspath(path)):
+        raise ValueError(f"{text} is not a local path. Download it, or mount its bucket.")
+    return Path(text).expanduser()
+
+
+def open_store(path: str | os.PathLike[str], problems: Problems) -> Store:
+    """Raises if not even its keys can be told."""
+    found = _found(local_path(path), problems)
+    if found is not None:
+        store = (OrbaxStore if found.is_dir() else SafetensorsStore)(found, problems)
+        if not problems.is_blind:
+            return store
+    raise CheckpointError(problems.found)
+
+
+def _found(path: Path, problems: Problems) -> Path | None:
+    if not path.exists() and (old := set_aside(path.resolve())).exists():
+        return old  # A save was killed between its two renames.
+    if path.is_file() or (path / METADATA).exists():
+        return path
+    if not path.is_dir():
+        problems.add(f"{path} does not exist.")
+        return None
+    candidates = (
+        sorted(path.glob(f"*{INDEX_SUFFIX}"))
+        or sorted(path.glob("*.safetensors"))
+        or sorted(each.parent for each in path.glob(f"[!.]*/{METADATA}"))
+    )
+    if len(candidates) == 1 and not re.search(r"-of-\d+\.safetensors$", candidates[0].name):
+        return candidates[0]
+    names = ", ".join(each.name for each in (candidates or sorted(path.iterdir()))[:6]) or "nothing"
+    problems.add(
+        f"{path} is not one checkpoint: it holds {names}. Name a .safetensors file, the index of "
+        "several, or the folder of one Orbax step or item."
+    )
+    return None

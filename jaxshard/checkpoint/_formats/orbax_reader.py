@@ -1,0 +1,104 @@
+"""Reads Orbax checkpoints by box, through TensorStore. Orbax itself reads whole arrays."""
+
+import functools
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .._mapping.boxes import Box, Shape, slices
+from .._problems import Problems
+from .._rules.statements import Type
+from .store import Store, library
+
+METADATA = "_METADATA"
+
+
+class OrbaxStore(Store):
+    reads_whole_cells = True
+
+    def __init__(self, path: Path, problems: Problems) -> None:
+        self.types: dict[str, Type] = {}
+        self._path, self._arrays, self.metadata = path, dict[str, Any](), {}
+        try:
+            self._open(problems)
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            problems.add(f"{path} is not a whole Orbax checkpoint: {_brief(error)}. Copy it again.")
+            problems.is_blind = True
+
+    def cell(self, key: str) -> Shape:
+        return tuple(self._arrays[key].chunk_layout.read_chunk.shape or ())
+
+    def read(self, key: str, box: Box, into: np.ndarray | None = None) -> np.ndarray:
+        try:
+            return np.asarray(self._arrays[key][slices(box)].read().result())
+        except ValueError as error:
+            raise OSError(f"{key} in {self._path} is damaged: {_brief(error)}.") from None
+
+    def _open(self, problems: Problems) -> None:
+        tensorstore, path = library("tensorstore"), self._path
+        about = json.loads((path / METADATA).read_bytes())
+        files = {"driver": "file", "path": f"{path.absolute()}/"}
+        is_packed = (path / "manifest.ocdbt").exists() or about.get("use_ocdbt")
+        if is_packed:
+            _check_data_files(path, tensorstore.KvStore.open(files).result())
+        # The cache holds the tree of keys, and no arrays.
+        context = tensorstore.Context({"cache_pool#keys": {"total_bytes_limit": 2**27}})
+        spec = (
+            {"driver": "ocdbt", "base": files, "cache_pool": "cache_pool#keys"}
+            if is_packed
+            else files
+        )
+        root = tensorstore.KvStore.open(spec, context=context).result()
+        driver = {"driver": "zarr3" if about.get("use_zarr3") else "zarr"}
+        openings = {
+            key: tensorstore.open(driver, kvstore=root / f"{key}/", read=True, context=context)
+            for key in _array_keys(about)
+        }
+        for key, opening in openings.items():
+            if (error := opening.exception()) is not None:
+                problems.add(f"{key} in {path} cannot be opened: {_brief(error)}.", [key])
+                continue
+            array = self._arrays[key] = opening.result()
+            kind = Type(tuple(array.shape), np.dtype(array.dtype.numpy_dtype))
+            # A chunk that is not there would be read as zeros.
+            chunks = math.prod(-(-size // cell) for size, cell in zip(kind.shape, self.cell(key)))
+            is_dense = about.get("store_array_data_equal_to_fill_value") and not about.get(
+                "use_zarr3"
+            )
+            if is_dense and len(array.kvstore.list().result()) <= chunks:
+                problems.add(f"Some files of {key} are missing from {path}. Copy it again.", [key])
+            else:
+                self.types[key] = kind
+
+
+def _array_keys(about: Any) -> Iterator[str]:
+    for entry in about["tree_metadata"].values():
+        value = entry["value_metadata"]
+        if not value.get("skip_deserialize") and value["value_type"] != "string":
+            yield ".".join(str(part["key"]) for part in entry["key_metadata"])
+
+
+def _check_data_files(path: Path, files: Any) -> None:
+    """Walks the tree of keys, to see that each value lies within its file."""
+    dump = library("tensorstore").ocdbt.dump
+    size_of = functools.cache(lambda name: (path / name).stat().st_size)
+    manifest = dump(files).result()
+    if manifest is None:
+        raise FileNotFoundError("manifest.ocdbt is missing")
+    pending = [manifest["versions"][-1]["root"].get("location")]
+    while pending and (location := pending.pop()):
+        for entry in dump(files, location).result()["entries"]:
+            pending += [entry["location"]] if "location" in entry else []
+            if "indirect_value" in entry:
+                _, folder, name, offset, length = entry["indirect_value"].split(":")
+                if size_of(folder + name) < int(offset) + int(length):
+                    raise ValueError(f"{folder}{name} is truncated")
+
+
+def _brief(error: BaseException) -> str:
+    """TensorStore ends its messages with its own source lines and specs."""
+    return str(error).partition(" [")[0]

@@ -1,0 +1,123 @@
+"""Reads safetensors: one file, or several with an index.
+
+The library checks and reads the headers. Its own slices lack float8 in NumPy and keep the whole
+file mapped, so the bytes are read here.
+"""
+
+import json
+import math
+from pathlib import Path, PureWindowsPath
+
+import ml_dtypes  # noqa: F401  It teaches NumPy the names of its types.
+import numpy as np
+
+from .._mapping.boxes import Box, Shape, along, extents, runs, slices
+from .._problems import Problems
+from .._rules.statements import Type
+from .store import Store, library
+
+DTYPES = {
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{"BOOL": "bool", "BF16": "bfloat16", "C64": "complex64", "F8_E8M0": "float8_e8m0fnu"},
+    **{"F8_E4M3": "float8_e4m3fn", "F8_E4M3FNUZ": "float8_e4m3fnuz"},
+    **{"F8_E5M2": "float8_e5m2", "F8_E5M2FNUZ": "float8_e5m2fnuz"},
+}
+_CELL_BYTES = 2**22
+_NARROWEST_GAP = 512
+"""Fewer bytes than this are quicker to read than to skip."""
+
+
+class SafetensorsStore(Store):
+    def __init__(self, path: Path, problems: Problems) -> None:
+        self.types: dict[str, Type] = {}
+        self.metadata: dict[str, str] = {}
+        self._places: dict[str, tuple[Path, int]] = {}
+        if path.suffix != ".json":
+            count = len(problems.found)
+            self._add(path, None, problems)
+            problems.is_blind = len(problems.found) > count
+            return
+        for name, keys in read_index(path, problems).items():
+            self._add(path.parent / name, keys, problems)
+
+    def cell(self, key: str) -> Shape:
+        (shape, dtype), sizes = self.types[key], []
+        room = _CELL_BYTES // dtype.itemsize
+        for size in reversed(shape):
+            sizes.append(max(min(size, room), 1))
+            room //= max(size, 1)
+        return tuple(sizes[::-1])
+
+    def read(self, key: str, box: Box, into: np.ndarray | None = None) -> np.ndarray:
+        (shape, dtype), (path, offset), wider = self.types[key], self._places[key], box
+        for axis in reversed(range(1, len(shape))):
+            gap = (shape[axis] - len(box[axis])) * math.prod(shape[axis + 1 :]) * dtype.itemsize
+            if gap >= _NARROWEST_GAP:
+                break
+            wider = along(wider, axis, range(shape[axis]))
+        array = into if into is not None and wider == box else np.empty(extents(wider), dtype)
+        starts, length = runs(wider, shape)
+        stretches = array.reshape(len(starts), length).view(np.uint8)
+        with path.open("rb", buffering=0) as file:
+            for start, stretch in zip(starts, stretches):
+                file.seek(offset + start * dtype.itemsize)
+                while (count := file.readinto(stretch.data)) < len(stretch):
+                    if not count:
+                        raise OSError(f"{path} was cut short while {key} was being read.")
+                    stretch = stretch[count:]
+        return array if wider == box else array[slices(box, wider)]
+
+    def _add(self, path: Path, listed: list[str] | None, problems: Problems) -> None:
+        safetensors = library("safetensors")
+        try:
+            end = path.stat().st_size
+            with safetensors.safe_open(path, "numpy") as file:
+                tensors = {key: file.get_slice(key) for key in file.offset_keys()}
+                kinds = {key: (tuple(t.get_shape()), t.get_dtype()) for key, t in tensors.items()}
+                self.metadata |= file.metadata() or {}
+        except OSError as error:
+            problems.add(f"{path} cannot be read: {error.strerror or error}.", listed or ())
+            return
+        except safetensors.SafetensorError as error:
+            problems.add(
+                f"{path} is truncated, or is not safetensors ({error}). Copy it again.",
+                listed or (),
+            )
+            return
+        if odd := {name for _, name in kinds.values()} - {*DTYPES}:
+            problems.add(
+                f"{path} holds {', '.join(sorted(odd))}, of under a byte, which cannot be sliced.",
+                kinds,
+            )
+            return
+        # The format leaves no gaps, and the last tensor ends the file.
+        wanted = set(kinds if listed is None else listed)
+        for key, (shape, name) in reversed(kinds.items()):
+            end -= math.prod(shape) * (dtype := np.dtype(DTYPES[name])).itemsize
+            if key in wanted:
+                self.types[key], self._places[key] = Type(shape, dtype), (path, end)
+        if absent := sorted(wanted - set(kinds)):
+            problems.add(f"{path} lacks {_some(absent)}, which its index puts there.", absent)
+
+
+def read_index(path: Path, problems: Problems) -> dict[str, list[str]]:
+    """The keys of each file. Links are not resolved: Hugging Face's cache is made of them."""
+    files: dict[str, list[str]] = {}
+    try:
+        for key, name in json.loads(path.read_bytes())["weight_map"].items():
+            files.setdefault(name + "", []).append(key)
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        problems.add(f"{path} is not an index with a 'weight_map' from keys to files: {error!r}.")
+        problems.is_blind = True
+        return {}
+    for name in list(files):
+        # A Windows path knows both kinds of separator.
+        if (parts := PureWindowsPath(name)).anchor or ".." in parts.parts or "\0" in name:
+            problems.add(f"{path} points outside its folder, to {name!r}.", files.pop(name))
+    return files
+
+
+def _some(keys: list[str]) -> str:
+    return ", ".join(keys[:3]) + f" and {len(keys) - 3} more" * (len(keys) > 3)

@@ -1,0 +1,139 @@
+"""Boxes of a tensor: a range for each dimension."""
+
+import itertools
+import math
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+Shape = tuple[int, ...]
+Box = tuple[range, ...]
+
+
+def whole(shape: Sequence[int]) -> Box:
+    return tuple(map(range, shape))
+
+
+def extents(box: Box) -> Shape:
+    return tuple(map(len, box))
+
+
+def volume(box: Box) -> int:
+    return math.prod(map(len, box))
+
+
+def slices(box: Box, origin: Box | None = None) -> tuple[slice, ...]:
+    """To index an array that holds `origin`, or else the whole tensor."""
+    starts = [span.start for span in origin] if origin else [0] * len(box)
+    return tuple(slice(span.start - start, span.stop - start) for span, start in zip(box, starts))
+
+
+def view(array: np.ndarray, box: Box, origin: Box | None = None) -> np.ndarray:
+    """A view even of a scalar."""
+    index: Any = *slices(box, origin), ...
+    return array[index]
+
+
+def box_of(index: Any, shape: Shape) -> Box:
+    """Reads slices as NumPy does, but refuses those that reach outside."""
+    given = [*index] if isinstance(index, tuple | list) else [index]
+    spans = [*given, *[slice(None)] * (len(shape) - len(given))]
+
+    def fits(span: Any, size: int) -> bool:
+        is_slice = isinstance(span, slice) and span.step in (None, 1)
+        return is_slice and max(abs(span.start or 0), abs(span.stop or 0)) <= size
+
+    if len(spans) > len(shape) or not all(map(fits, spans, shape)):
+        raise IndexError(f"{index} is not a box of shape {shape}. Give slices of step 1 within it.")
+    return tuple(range(size)[span] for size, span in zip(shape, spans))
+
+
+def overlap(first: Box, second: Box) -> Box:
+    return tuple(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(first, second))
+
+
+def hull(boxes: Iterable[Box]) -> Box:
+    return tuple(
+        range(min(s.start for s in spans), max(s.stop for s in spans)) for spans in zip(*boxes)
+    )
+
+
+def shifted(box: Box, axis: int, distance: int) -> Box:
+    return along(box, axis, range(box[axis].start + distance, box[axis].stop + distance))
+
+
+def along(items: tuple[Any, ...], axis: int, item: Any) -> tuple[Any, ...]:
+    return (*items[:axis], item, *items[axis + 1 :])
+
+
+def cells(box: Box, cell: Shape) -> Iterator[Box]:
+    """Those of a grid that `box` touches."""
+    spans = (
+        [range(start, start + size) for start in range(span.start // size * size, span.stop, size)]
+        for span, size in zip(box, cell)
+    )
+    return itertools.product(*spans)
+
+
+def runs(box: Box, shape: Shape) -> tuple[list[int], int]:
+    """Where each unbroken stretch of `box` starts in row-major order, and how long all are."""
+    split = max((axis for axis, size in enumerate(shape) if len(box[axis]) < size), default=0)
+    strides = _strides(shape)
+    starts = [box[split].start * strides[split]] if shape else [0]
+    for span, stride in zip(box[:split], strides):
+        starts = [start + index * stride for start in starts for index in span]
+    return starts, volume(box[split:])
+
+
+def reshaped(box: Box, shape: Shape, other: Shape) -> Iterator[tuple[Box, Box]]:
+    """Cuts `box` into boxes that are boxes in the `other` shape too: each, and its twin there."""
+    groups = (_reshaped_group(box[a], shape[a], other[b]) for a, b in _groups(shape, other))
+    for pairs in itertools.product(*groups):
+        yield sum((own for own, _ in pairs), ()), sum((twin for _, twin in pairs), ())
+
+
+def _groups(shape: Shape, other: Shape) -> Iterator[tuple[slice, slice]]:
+    """The shortest stretches of dimensions that hold equally many elements on both sides."""
+    sides = (itertools.accumulate(own, operator.mul) for own in (shape, other))
+    ours, theirs = ({size: rank for rank, size in enumerate(sizes, 1)} for sizes in sides)
+    ends = [
+        (0, 0),
+        *((ours[size], theirs[size]) for size in ours if size in theirs),
+        (len(shape), len(other)),
+    ]
+    for (a, b), (c, d) in itertools.pairwise(dict.fromkeys(ends)):
+        yield slice(a, c), slice(b, d)
+
+
+def _reshaped_group(box: Box, shape: Shape, other: Shape) -> list[tuple[Box, Box]]:
+    if extents(box) == shape:
+        return [(box, whole(other))]
+    pairs, (starts, length) = [], runs(box, shape)
+    for start in starts:
+        stop = start + length
+        while start < stop:
+            own = _longest_box(start, stop - start, shape)
+            while volume(twin := _longest_box(start, volume(own), other)) < volume(own):
+                own = _longest_box(start, volume(twin), shape)
+            pairs.append((own, twin))
+            start += volume(own)
+    return pairs
+
+
+def _longest_box(start: int, most: int, shape: Shape) -> Box:
+    """Of those that are one stretch from `start`, of at most `most` elements."""
+    strides = _strides(shape)
+    corner = [start // stride % size for stride, size in zip(strides, shape)]
+    axis = next(i for i, stride in enumerate(strides) if start % stride == 0 and stride <= most)
+    stop = min(corner[axis] + most // strides[axis], shape[axis])
+    return (
+        *(range(i, i + 1) for i in corner[:axis]),
+        range(corner[axis], stop),
+        *whole(shape[axis + 1 :]),
+    )
+
+
+def _strides(shape: Shape) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]

@@ -1,0 +1,199 @@
+"""Runs statements in order over named tensors, expanding their macros on the way."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+
+from .._problems import Problems, Refusal
+from .._rules.patterns import STAR, VARIABLES, NameIndex, macros_in, skeleton, substituted
+from .._rules.statements import Name, Stack, Statement, Type
+from .operations import apply, checked_axis
+from .tensors import Hole, Source, Tensor
+
+
+class _Excused(Exception):
+    """A statement fails only because of a problem that has been reported."""
+
+
+class Scope:
+    """Going backwards, a statement uses up its inputs, and adds to what its outputs have."""
+
+    def __init__(
+        self,
+        sources: Mapping[str, Type],
+        wanted: Mapping[str, Type],
+        problems: Problems,
+        is_backwards: bool,
+    ) -> None:
+        self.tensors: dict[str, Tensor] = {key: Source(*kind, key) for key, kind in sources.items()}
+        self.written: dict[str, str] = {}
+        """For each name that a statement made, where that stands."""
+        self.dropped: set[str] = set()
+        self.applied: list[Statement] = []
+        """With no macros, and with their types."""
+        self._wanted, self._problems, self._is_backwards = wanted, problems, is_backwards
+        self._names, self._wanted_names = NameIndex(sources), NameIndex(wanted)
+        self._excused: set[str] = set()
+        self._doubted_families: dict[tuple[str, ...], bool] = {}
+        """Those with an excused name, and whether that was a pattern, which excuses them all."""
+        self._excuse(problems.excused)
+
+    def run(self, statements: Iterable[Statement]) -> "Scope":
+        for template in statements:
+            made: set[str] = set()
+            with self._reporting(template):
+                for statement in self._repeats(template):
+                    with self._reporting(statement):
+                        self._apply(statement, made)
+        return self
+
+    def is_excused(self, name: str) -> bool:
+        family = self._doubted_families.get(skeleton(name)) if self._excused else None
+        return name in self._excused or (family is not None and (family or bool(macros_in(name))))
+
+    def _excuse(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._excused.add(name)
+            family = skeleton(name)
+            self._doubted_families[family] = self._doubted_families.get(family) or bool(
+                macros_in(name)
+            )
+
+    @contextlib.contextmanager
+    def _reporting(self, statement: Statement) -> Iterator[None]:
+        try:
+            yield
+        except (Refusal, _Excused) as error:
+            if isinstance(error, Refusal):
+                self._problems.add(f"{statement.place} ({_brief(statement)}): {error}")
+            self._excuse(name.text for name in statement.outputs)
+
+    def _repeats(self, template: Statement) -> Iterator[Statement]:
+        """Variables take the numbers found in the inputs; or if those lack them, the outputs."""
+        names = [name.text for name in (*template.inputs, *template.outputs)]
+        variables = [v for v in VARIABLES if any(v in name for name in names)]
+        if not variables:
+            yield template
+            return
+        inputs, outputs = (
+            [name.text for name in side if all(v in name.text for v in variables)]
+            for side in (template.inputs, template.outputs)
+        )
+        if not inputs and not outputs:
+            raise Refusal(f"one name must hold both {' and '.join(variables)}.")
+        found = (
+            (m for p in inputs for m in self._matches(p))
+            if inputs
+            else (m for p in outputs for m in self._wanted_names.matches(p))
+        )
+        bindings = dict.fromkeys(tuple(values[v] for v in variables) for _, values in found)
+        if not bindings and (template.inputs or not self._is_backwards):
+            raise self._unknown((inputs or outputs)[0], is_input=bool(inputs))
+        for numbers in list(bindings)[:: -1 if self._is_backwards else 1]:
+            values = dict(zip(variables, numbers))
+            inner, outer = (
+                tuple(Name(substituted(text, values), mark) for text, mark in side)
+                for side in (template.inputs, template.outputs)
+            )
+            yield replace(template, inputs=inner, outputs=outer)
+
+    def _apply(self, statement: Statement, made: set[str]) -> None:
+        inputs = tuple(each for name in statement.inputs for each in self._starred_input(name))
+        tensors = [self._read(name.text, statement, i) for i, name in enumerate(inputs)]
+        outputs = tuple(
+            each
+            for name in statement.outputs
+            for each in self._starred_output(name, statement, tensors)
+        )
+        statement = replace(statement, inputs=inputs, outputs=outputs)
+        results = apply(statement, tensors) if inputs and outputs else list(self._holes(statement))
+        for text, _ in inputs:
+            if self._is_backwards or not outputs:
+                self.tensors.pop(text, None)
+                self.written.pop(text, None)
+                self.dropped.add(text)
+        for (text, _), tensor in zip(outputs, results):
+            if text in made and not self._is_backwards:
+                raise Refusal(
+                    f"it makes {text} twice. To join numbered keys, write * for the number."
+                )
+            made.add(text)
+            self._write(text, tensor, statement.place)
+        before, after = (tuple(tensor.type for tensor in side) for side in (tensors, results))
+        self.applied.append(replace(statement, input_types=before, output_types=after))
+
+    def _read(self, name: str, statement: Statement, position: int) -> Tensor:
+        expected = statement.input_types and statement.input_types[position]
+        if name not in self.tensors:
+            if expected and not self.is_excused(name):  # Going forwards, nothing took it.
+                return Hole(*expected)
+            raise self._unknown(name, is_input=True)
+        if expected and statement.outputs and (found := self.tensors[name].type) != expected:
+            raise Refusal(f"{name} is {found}, but the original checkpoint makes it {expected}.")
+        return self.tensors[name]
+
+    def _write(self, name: str, tensor: Tensor, place: str) -> None:
+        earlier = self.tensors.get(name) if self._is_backwards else None
+        self.tensors[name] = (
+            tensor.over(earlier) if earlier and earlier.type == tensor.type else tensor
+        )
+        self.written[name] = place
+        self._names.add(name)
+
+    def _holes(self, statement: Statement) -> Iterator[Tensor]:
+        for position, (name, _) in enumerate(statement.outputs):
+            if (
+                kind := statement.output_types[position]
+                if statement.output_types
+                else self._wanted.get(name)
+            ):
+                yield Hole(*kind)
+            elif not self._is_backwards:
+                raise self._unknown(name, is_input=False)
+
+    def _matches(self, pattern: str) -> list[tuple[str, dict[str, str]]]:
+        return [match for match in self._names.matches(pattern) if match[0] in self.tensors]
+
+    def _starred_input(self, name: Name) -> list[Name]:
+        if STAR not in name.text:
+            return [name]
+        # With some of them missing, the rest would join into the wrong shape.
+        if not (found := self._matches(name.text)) or self.is_excused(name.text):
+            raise self._unknown(name.text, is_input=True)
+        return [name._replace(text=text) for text, _ in found]
+
+    def _starred_output(self, name: Name, statement: Statement, inputs: list[Tensor]) -> list[Name]:
+        if STAR not in name.text:
+            return [name]
+        texts, operation = (
+            [text for text, _ in self._wanted_names.matches(name.text)],
+            statement.operation,
+        )
+        if isinstance(operation, Stack) and operation.is_undone and name.text.count(STAR) == 1:
+            shape = inputs[0].shape[:: -1 if statement.inputs[0].is_transposed else 1]
+            if len(texts) != (count := shape[checked_axis(operation.axis, len(shape))]):
+                texts = [name.text.replace(STAR, str(number)) for number in range(count)]
+        if not texts and (inputs or not self._is_backwards):
+            raise self._unknown(name.text, is_input=False)
+        return [name._replace(text=text) for text in texts]
+
+    def _unknown(self, name: str, is_input: bool) -> Exception:
+        if is_input and self.is_excused(name):
+            return _Excused()
+        if is_input:
+            fate = "has been dropped" if name in self.dropped else "matches no source or temporary"
+            return Refusal(f"{name} {fate}.{self._problems.nearest(name, self.tensors)}")
+        if self._is_backwards and not self._wanted:
+            return Refusal(
+                f"the keys that {name} means are unknown. Give the original checkpoint as like=."
+            )
+        return Refusal(
+            f"{name} matches no destination.{self._problems.nearest(name, self._wanted)}"
+        )
+
+
+def _brief(statement: Statement) -> str:
+    def side(names: tuple[Name, ...]) -> str:
+        return ", ".join(name.text for name in names[:3]) + ", ..." * (len(names) > 3) or "_"
+
+    return f"{side(statement.inputs)} -> {side(statement.outputs)}"

@@ -1,0 +1,1 @@
+"""The statement language: from text to statements, and from macros to names."""

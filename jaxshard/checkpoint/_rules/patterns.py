@@ -1,0 +1,77 @@
+"""Matches names with macros in them: `$LAYER_ID`, `$EXPERT_ID` and `*`. Each is a whole number."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+
+from .tokens import ParseError, Token
+
+STAR = "*"
+VARIABLES = "$LAYER_ID", "$EXPERT_ID"
+
+_MACRO = re.compile(r"\$LAYER_ID|\$EXPERT_ID|\*")
+_SLOT = re.compile(rf"([0-9]+|{_MACRO.pattern})")
+
+Numbers = tuple[str, ...]
+
+
+def check_macros(token: Token) -> None:
+    if unknown := re.search(r"\$\w*", _MACRO.sub("", token.text)):
+        raise ParseError(
+            token, f"{unknown[0]} is not a macro. There are {' and '.join(VARIABLES)}."
+        )
+    if "" in skeleton(token.text)[1:-1]:
+        raise ParseError(
+            token, "a macro stands for a whole number, so no digit or macro may touch it."
+        )
+
+
+def macros_in(pattern: str) -> set[str]:
+    return set(_MACRO.findall(pattern))
+
+
+def skeleton(name: str) -> tuple[str, ...]:
+    """What is left between its numbers and macros."""
+    return tuple(_SLOT.split(name)[::2])
+
+
+def substituted(pattern: str, values: Mapping[str, str]) -> str:
+    return _MACRO.sub(lambda macro: values.get(macro[0], macro[0]), pattern)
+
+
+class NameIndex:
+    """Finds a pattern's names in time that depends on how many match, not on how many there are."""
+
+    def __init__(self, names: Iterable[str] = ()) -> None:
+        self._seen: set[str] = set()
+        self._families: dict[tuple[str, ...], list[tuple[str, Numbers]]] = defaultdict(list)
+        self._views: dict[tuple, tuple[int, dict[Numbers, list[tuple[str, Numbers]]]]] = {}
+        self._pending = list(names)
+
+    def add(self, name: str) -> None:
+        self._pending.append(name)
+
+    def matches(self, pattern: str) -> Iterator[tuple[str, dict[str, str]]]:
+        """In numerical order, each with the values of the variables."""
+        parts = _SLOT.split(pattern)
+        slots = parts[1::2]
+        fixed = tuple(i for i, slot in enumerate(slots) if slot.isdigit())
+        found = self._view(tuple(parts[::2]), fixed).get(tuple(slots[i] for i in fixed), [])
+        for name, numbers in sorted(found, key=lambda entry: list(map(int, entry[1]))):
+            pairs = [pair for pair in zip(slots, numbers) if pair[0] in VARIABLES]
+            if len(values := dict(pairs)) == len(set(pairs)):
+                yield name, values
+
+    def _view(self, family: tuple[str, ...], fixed: tuple[int, ...]) -> dict[Numbers, list]:
+        """A family's names by their numbers in the `fixed` places."""
+        while self._pending:
+            if (name := self._pending.pop()) not in self._seen and not macros_in(name):
+                self._seen.add(name)
+                parts = _SLOT.split(name)
+                self._families[tuple(parts[::2])].append((name, tuple(parts[1::2])))
+        members = self._families[family]
+        done, view = self._views.get((family, fixed), (0, defaultdict(list)))
+        for entry in members[done:]:
+            view[tuple(entry[1][i] for i in fixed)].append(entry)
+        self._views[family, fixed] = len(members), view
+        return view

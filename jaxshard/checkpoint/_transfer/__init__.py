@@ -1,0 +1,1 @@
+"""Between checkpoints and pytrees of sharded arrays."""

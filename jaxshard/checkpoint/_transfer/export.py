@@ -1,0 +1,87 @@
+"""Makes the original tensors of a checkpoint from a tree's, on the host."""
+
+import functools
+import os
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..._executor.transfers import is_key, on_host
+from .._formats.detect import open_store
+from .._formats.safetensors_reader import DTYPES
+from .._mapping.boxes import view, volume, whole
+from .._mapping.resolve import backwards
+from .._problems import Problems
+from .._rules.parse import Rules, parse_rules
+from .._rules.statements import Type
+from .reading import Delivery, blank, deliver
+from .trees import is_array
+
+
+class Export:
+    def __init__(
+        self,
+        leaves: Mapping[str, Any],
+        types: Mapping[str, Type],
+        rules: Rules,
+        like: str | os.PathLike[str] | None,
+    ) -> None:
+        problems, self._leaves = Problems(), leaves
+        statements = parse_rules(rules, problems)
+        self._original = store = None if like is None else open_store(like, problems)
+        self.metadata = store.metadata if store else {}
+        self._tensors = backwards(
+            statements, types, store.types if store else None, problems
+        ).tensors
+        self._parts = {key: list(t.parts(whole(t.shape))) for key, t in self._tensors.items()}
+        for key, tensor in self._tensors.items():
+            if str(tensor.dtype) not in DTYPES.values():
+                problems.add(f"{key} is {tensor.dtype}, which safetensors cannot hold. Cast it.")
+        if (
+            store
+            and not problems.found
+            and not any(p.key for own in self._parts.values() for p in own)
+        ):
+            problems.add(
+                f"Nothing in the tree maps to a key of {like}. Give the rules that loaded it."
+            )
+        problems.raise_any()
+
+    def groups(self, most_bytes: float) -> list[list[str]]:
+        """The keys of each file. Those of one source stay together, so that few need fetching."""
+        groups, size = [list[str]()], 0
+        for key in sorted(
+            self._parts, key=lambda key: next((p.key or "" for p in self._parts[key]), "")
+        ):
+            own = volume(whole(self._tensors[key].shape)) * self._tensors[key].dtype.itemsize
+            if groups[-1] and size + own > most_bytes:
+                groups, size = [*groups, []], 0
+            groups[-1].append(key)
+            size += own
+        return groups
+
+    def arrays(self, keys: Sequence[str]) -> dict[str, np.ndarray]:
+        """With several processes, all must call this, and only the first gets the values."""
+        arrays = {key: blank(*self._tensors[key].type) for key in keys}
+        uses, is_writer = defaultdict(list), jax.process_index() == 0
+        for key in keys:
+            for part in self._parts[key]:
+                uses[part.key].append((key, part, view(arrays[key], part.target)))
+        holes = uses.pop(None, [])
+        if self._original and is_writer:
+            kept = [Delivery(key, part.target, into) for key, part, into in holes]
+            deliver(self._original, kept, lambda _: None)
+        for source, own in uses.items():
+            data = _on_host(self._leaves[source or ""])
+            for _, part, into in own if is_writer else ():
+                box = view(data, part.source)
+                into[...] = functools.reduce(lambda array, step: step(array), part.steps, box)
+        return arrays
+
+
+def _on_host(leaf: Any) -> np.ndarray:
+    whole = on_host(leaf) if is_array(leaf) else leaf
+    return np.asarray(jax.random.key_data(whole) if is_array(leaf) and is_key(leaf) else whole)

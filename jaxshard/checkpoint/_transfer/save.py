@@ -1,0 +1,128 @@
+"""Saves a pytree: to Orbax as it is, or to safetensors through statements in reverse."""
+
+import math
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import NamedSharding
+
+from ..._executor.staged import StagedArray
+from ..._executor.transfers import is_key
+from ..._units import parse_bytes
+from .._formats.detect import local_path
+from .._formats.orbax_writer import check_replaceable, write_orbax
+from .._formats.safetensors_writer import INDEX_SUFFIX, write_file, write_indexed
+from .._rules.parse import Rules
+from .export import Export
+from .stages import Stages
+from .trees import flatten, is_array, stored_types
+
+
+def save(
+    path: str | os.PathLike[str],
+    tree: Any,
+    rules: Rules = None,
+    *,
+    like: str | os.PathLike[str] | None = None,
+    metadata: Mapping[str, str] | None = None,
+    max_file_size: float | str = "5GB",
+) -> None:
+    """Writes a checkpoint. An earlier one at `path` stays whole until the new one is.
+
+    With several processes, all must call this, and share the file system.
+
+    Args:
+        path: Ending in ".safetensors" for one such file, or in ".safetensors.index.json" for
+            several. Anything else is the folder of an Orbax checkpoint.
+        tree: A pytree of arrays, of a pipeline too.
+        rules: For safetensors: the statements that `load` took, to be run in reverse.
+        like: For safetensors: the checkpoint that `load` read. The new one then has just its keys,
+            shapes, dtypes and metadata, and keeps its values wherever the tree has none.
+        metadata: For safetensors: text for the header.
+        max_file_size: For safetensors with an index. A larger tensor gets a file to itself.
+    """
+    target, (keys, leaves, structure) = local_path(path), flatten(tree)
+    types, limit = stored_types(keys, leaves), parse_bytes(max_file_size, "max_file_size")
+    for key, leaf in zip(keys, leaves):
+        if isinstance(getattr(leaf, "pieces", [leaf])[0], jax.ShapeDtypeStruct):
+            raise TypeError(f"{key} is a ShapeDtypeStruct, and has no values to save.")
+    if not types:
+        raise ValueError("The tree has no arrays to save.")
+    if not target.name.endswith((".safetensors", INDEX_SUFFIX)):
+        if rules is not None or like is not None or metadata is not None:
+            raise ValueError(
+                f"rules=, like= and metadata= are for safetensors, and "
+                f"{target} does not end in .safetensors."
+            )
+        check_replaceable(target)
+        stages = Stages(getattr(leaf, "sharding", None) for leaf in leaves)
+        with jax.set_mesh(None):
+            write_orbax(
+                target,
+                structure.unflatten(_for_orbax(x, stages) for x in leaves),
+                _in_first_process,
+            )
+        return
+
+    export = Export(dict(zip(keys, leaves)), types, rules, like)
+    header, is_indexed = {**export.metadata, **(metadata or {})}, target.name.endswith(INDEX_SUFFIX)
+    groups = export.groups(limit if is_indexed else math.inf)
+    files = map(export.arrays, groups)
+
+    def write() -> None:
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if is_indexed:
+                write_indexed(target, files, len(groups), header)
+            else:
+                write_file(target, next(files), header)
+        finally:
+            take_part()
+
+    def take_part() -> None:
+        """Every process has a part in gathering each file's arrays, even if it is never written."""
+        for _ in files if jax.process_count() > 1 else ():
+            pass
+
+    if jax.process_index():
+        take_part()
+    _in_first_process(write)
+
+
+def _for_orbax(leaf: Any, stages: Stages) -> Any:
+    if not is_array(leaf):
+        return leaf if isinstance(leaf, str | bool | int | float) else None
+    if not leaf.size:
+        return None
+    if is_key(leaf) and (isinstance(leaf, StagedArray) or jax.process_count() > 1):
+        pieces = tuple(map(jax.random.key_data, getattr(leaf, "pieces", [leaf])))
+        data = StagedArray(pieces, leaf.axis) if isinstance(leaf, StagedArray) else pieces[0]
+        return _for_orbax(data, stages)
+    if isinstance(leaf, StagedArray):
+        return stages.joined(leaf)
+    if jax.process_count() == 1 or not isinstance(leaf, jax.Array):
+        return leaf
+    if not isinstance(leaf.sharding, NamedSharding):
+        return np.asarray(leaf)
+    holders = {device.process_index for device in np.ravel(leaf.sharding.mesh.devices)}
+    return leaf if len(holders) == jax.process_count() else stages.shared(leaf)
+
+
+def _in_first_process(work: Callable[[], None]) -> None:
+    """The others wait for it, and fail if it does."""
+    has_failed = True
+    try:
+        if jax.process_index() == 0:
+            work()
+        has_failed = False
+    finally:
+        if jax.process_count() > 1:
+            has_failed = bool(multihost_utils.broadcast_one_to_all(np.int32(has_failed)))
+    if has_failed:
+        raise OSError(
+            "Process 0 could not write the checkpoint, which is unchanged. See its error."
+        )

@@ -1,0 +1,106 @@
+"""Pytrees as checkpoints see them: arrays by key."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, Sharding
+
+from ..._errors import PlanError
+from ..._executor.staged import StagedArray, StagedSharding
+from ..._executor.transfers import is_key
+from .._rules.statements import Type
+
+
+def abstract(tree: Any, shardings: Any) -> Any:
+    """A target for `load`: the shapes and dtypes of `tree`, in `shardings`.
+
+    Args:
+        tree: Arrays or `ShapeDtypeStruct`s.
+        shardings: Such as `plan.in_shardings[0]`. One may stand for a whole subtree.
+    """
+    keys, leaves, structure = flatten(tree)
+    return structure.unflatten(map(_abstract, leaves, shardings_of(keys, leaves, shardings)))
+
+
+def flatten(tree: Any) -> tuple[list[str], list[Any], Any]:
+    pairs, structure = jax.tree.flatten_with_path(tree)
+    keys = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in pairs]
+    if twice := [key for key, count in Counter(keys).items() if count > 1]:
+        raise ValueError(
+            f"Two leaves have the key {twice[0]}, their path joined with dots. Rename one."
+        )
+    return keys, [leaf for _, leaf in pairs], structure
+
+
+def is_array(leaf: Any) -> bool:
+    return hasattr(leaf, "shape") and hasattr(leaf, "dtype")
+
+
+def stored_types(keys: Sequence[str], leaves: Sequence[Any]) -> dict[str, Type]:
+    """Arrays and numbers are stored; PRNG keys as their data. Anything else stays as it is."""
+    if keys == [""]:
+        raise TypeError("A checkpoint names its arrays. Put this one in a dict.")
+    types = {}
+    for key, leaf in zip(keys, leaves):
+        if isinstance(leaf, bool | int | float | complex):
+            leaf = np.asarray(leaf)
+        elif is_array(leaf) and is_key(leaf):
+            leaf = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(leaf.shape, leaf.dtype))
+        if is_array(leaf):
+            types[key] = Type(tuple(leaf.shape), np.dtype(leaf.dtype))
+    return types
+
+
+def shardings_of(keys: Sequence[str], leaves: Sequence[Any], shardings: Any) -> list[Any]:
+    """They are matched by path, since a plan has an NNX module's as its `State`."""
+    given = dict(zip(*flatten(shardings)[:2]))
+
+    def lookup(key: str) -> Any:
+        parts = key.split(".")
+        for length in reversed(range(len(parts) + 1)):
+            if (found := given.get(".".join(parts[:length]))) is not None:
+                return _checked(found, key)
+        raise ValueError(
+            f"There is no sharding for {key}. The shardings, which start with "
+            f"{next(iter(given), None)}, must have the structure of the tree, or of its top."
+        )
+
+    return [lookup(key) if is_array(leaf) else None for key, leaf in zip(keys, leaves)]
+
+
+def _checked(sharding: Any, key: str) -> Any:
+    if not isinstance(sharding, Sharding | StagedSharding):
+        raise TypeError(
+            f"The sharding of {key} is {sharding!r}, and not one such as a NamedSharding."
+        )
+    check_is_present(sharding, key)
+    return sharding
+
+
+def check_is_present(sharding: Any, key: str) -> None:
+    first = sharding.pieces[0] if isinstance(sharding, StagedSharding) else sharding
+    if isinstance(first, NamedSharding) and not isinstance(first.mesh, Mesh):
+        raise PlanError(
+            f"The sharding of {key} is for a machine that is not present. Plan on its devices."
+        )
+
+
+def _abstract(leaf: Any, sharding: Any) -> Any:
+    if sharding is None:
+        return leaf
+    dtype = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)
+    if not isinstance(sharding, StagedSharding):
+        return jax.ShapeDtypeStruct(leaf.shape, dtype, sharding=sharding)
+    axis = sharding.axis
+    if leaf.shape[axis : axis + 1] != (len(sharding.pieces),):
+        raise ValueError(
+            f"An array of shape {leaf.shape} does not stack {len(sharding.pieces)} layers "
+            f"along axis {axis}."
+        )
+    shape = (*leaf.shape[:axis], 1, *leaf.shape[axis + 1 :])
+    return StagedArray(
+        tuple(jax.ShapeDtypeStruct(shape, dtype, sharding=s) for s in sharding.pieces), axis
+    )
