@@ -1,6 +1,6 @@
 """Loads DistilGPT2 into a plan's shardings on 8 devices, generates, fine-tunes and exports.
 
-pip install ".[checkpoint]" optax huggingface_hub tokenizers
+pip install ".[checkpoint]" optax huggingface_hub "tokenizers>=1"
 python examples/distilgpt2.py tuned.safetensors
 """
 
@@ -91,7 +91,7 @@ def generate(model, tokenizer):
 
 def main(exported):
     original = hf_hub_download(MODEL, "model.safetensors")
-    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
     batch = np.array([tokenizer.encode(LESSON).ids], np.int32)
 
     plan = train_step.plan(shapes(), jax.eval_shape(optimizer.init, shapes()), batch)

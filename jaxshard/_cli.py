@@ -53,9 +53,8 @@ def _emit(report: Report, options: argparse.Namespace) -> None:
     if isinstance(report, Plan) and options.python:
         write_text(options.python, report.to_python())
     text = json.dumps(report.tables(), indent=1) if options.json else report.explain()
-    print(
-        text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding), flush=True
-    )
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def _one_line(error: Exception) -> str:

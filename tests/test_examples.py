@@ -4,11 +4,16 @@ import os
 import re
 
 import pytest
+from huggingface_hub import hf_hub_download
+
+from jaxshard import checkpoint
 
 from .support import ROOT, run_python
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in ROOT.glob("examples/[a-z]*.py")))
+@pytest.mark.parametrize(
+    "name", ["transformer.py", *sorted(p.name for p in ROOT.glob("examples/with_*"))]
+)
 def test_the_loss_falls(name, tmp_path):
     settings = {
         "KERAS_BACKEND": "jax",
@@ -22,9 +27,25 @@ def test_the_loss_falls(name, tmp_path):
     assert re.search(r"\[[^\]]*x[^\]]*\]", plan.read_text())
 
 
-@pytest.mark.parametrize("page", ["tour", "inspecting", "pipelines"])
+@pytest.mark.parametrize("page", ["tour", "inspecting", "pipelines", "checkpoints"])
 def test_the_code_of_a_page(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL)
     script = tmp_path / "page.py"
     script.write_text(f"import os\nos.chdir({str(tmp_path)!r})\n" + "\n".join(blocks))
     assert "Plan for train_step" in run_python("-W", "error::UserWarning", script)
+
+
+def test_distilgpt2_generates_as_numpy_does_and_exports_the_original_keys(tmp_path):
+    try:
+        original = hf_hub_download("distilbert/distilgpt2", "model.safetensors")
+        hf_hub_download("distilbert/distilgpt2", "tokenizer.json")
+    except Exception as error:
+        pytest.skip(f"distilgpt2 cannot be downloaded: {error}")
+    exported = tmp_path / "tuned.safetensors"
+    # With no optimisation, the model itself would take minutes.
+    printed = run_python("examples/distilgpt2.py", exported, env=os.environ | {"XLA_FLAGS": ""})
+    texts = dict(re.findall(r"^(\w+): +(.*)$", printed, re.MULTILINE))
+    assert texts["sharded"] == texts["NumPy"] != texts["tuned"] == texts["exported"]
+    losses = [float(loss) for loss in re.findall(r"loss (\d+\.\d+)", printed)]
+    assert losses[-1] < losses[0] / 2 and "over 8" in printed
+    assert checkpoint.describe(exported) == checkpoint.describe(original)

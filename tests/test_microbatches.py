@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import jaxshard
 
@@ -45,6 +46,43 @@ def test_narrow_gradients_are_summed_in_float32():
     w, x = jnp.ones((), jnp.bfloat16), jnp.ones(512, jnp.bfloat16)
     _, grad = jaxshard.value_and_grad(lambda w, x: (w * x).sum(), microbatches=512)(w, x)
     assert grad.dtype == jnp.bfloat16 and grad == 1  # In bfloat16 the sum would stall at 0.5.
+
+
+def test_a_batch_on_explicit_axes_and_a_scalar_in_it():
+    def loss(params, batch):
+        return mlp_loss(params, batch["x"]) * batch["weight"]
+
+    (params, x), grid = mlp_args(), jax.make_mesh((8,), ("data",))
+    want = jax.value_and_grad(loss)(params, {"x": x, "weight": 2.0})
+    with jax.set_mesh(grid):
+        batch = {"x": jax.device_put(x, jax.P("data")), "weight": jnp.float32(2)}
+        for count in (4, 16):
+            assert_close(
+                jax.jit(jaxshard.value_and_grad(loss, microbatches=count))(params, batch), want
+            )
+
+
+def test_what_should_not_have_been_split_is_named():
+    gradient = jaxshard.value_and_grad(lambda w, frozen, x: (x @ frozen @ w).sum(), microbatches=2)
+    with (
+        pytest.warns(jaxshard.ShardingWarning, match="frozen has 4 rows, x has 6 rows"),
+        pytest.raises(TypeError, match="Split into 2 microbatches: frozen, x"),
+    ):
+        gradient(normal(4, 4), normal(4, 4), normal(6, 4))
+
+
+def test_changes_to_an_nnx_object_are_refused_and_not_lost():
+    model, x = nnx.BatchNorm(4, rngs=nnx.Rngs(0)), normal(8, 4)
+    with pytest.raises(ValueError, match=r"changes mean\.value of an NNX object"):
+        jaxshard.value_and_grad(lambda model, x: model(x).sum())(model, x)
+    graph, params, statistics = nnx.split(model, nnx.Param, ...)
+
+    def loss(params, x):
+        model = nnx.merge(graph, params, statistics, copy=True)
+        return model(x).sum(), model.mean[...]
+
+    (_, means), _ = jaxshard.value_and_grad(loss, has_aux=True)(params, x)
+    assert_close(means[0], 0.01 * x.mean(0))
 
 
 def test_microbatched_joins_rows():

@@ -13,7 +13,7 @@ import jaxshard
 from benchmarks.executor import live_bytes
 from jaxshard import MemoryBudgetError, Placement, Plan, PlanError
 
-from .layered import mlp_case, stacked_case, training, transformer_case
+from .layered import mlp_case, scanned_loss, stacked_case, training, transformer_case
 from .support import EAGER, as_on_cpu, assert_close, mlp_args, mlp_loss, mlp_step, shaped
 
 TWO = {"stages": 2, "devices": jax.devices()[:2]}
@@ -196,6 +196,34 @@ def test_a_pipeline_for_an_absent_machine_has_stage_numbers():
 def test_bad_options(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         planned(mlp_case(), **options)
+
+
+def test_lone_projections_around_a_scan_are_not_hidden_layers():
+    def loss(params, x):
+        return scanned_loss(params["blocks"], x @ params["Dense_0"]) + (x @ params["Dense_1"]).sum()
+
+    params = {"Dense_0": shaped(8, 8), "Dense_1": shaped(8, 8), "blocks": stacked_case()[1][0]}
+    plan = jaxshard.autoshard(loss, **TWO).plan(params, shaped(8, 8))
+    assert [layer.name for layer in plan.layers[1:-1]] == [f"params.blocks[{i}]" for i in range(4)]
+
+
+def test_like_keeps_the_devices_of_a_placement():
+    (step, args), devices = stacked_case(), jax.devices()
+    plan = planned(
+        (step, args),
+        placement=Placement.from_stages([(devices[6], 1), (devices[2], 3)]),
+        recompute=[],
+    )
+    evaluate = jaxshard.autoshard(scanned_loss, like=plan)
+    assert evaluate.plan(args[0], args[2]).placement == plan.placement
+    assert_close(evaluate(args[0], args[2]), scanned_loss(args[0], args[2]))
+
+
+def test_a_pipeline_under_an_explicit_mesh():
+    step, args = mlp_case()
+    with jax.set_mesh(jax.make_mesh((2, 4), ("stage", "data"))):
+        got = jaxshard.autoshard(step, stages=2, recompute=[])(*args)
+    assert_close(got, jax.jit(step)(*args))
 
 
 def test_steps_that_cannot_be_pipelined():

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from jax.sharding import PartitionSpec as P
 
 import jaxshard
@@ -245,6 +246,19 @@ def test_score_takes_shardings_from_the_arguments_and_refuses_what_has_none(step
         jaxshard.score(jax.jit(mlp_step), *ARGS)
     with pytest.raises(TypeError, match=r"use its \.verify"):
         jaxshard.score(step, *ARGS)
+
+
+def test_scoring_a_module_with_keywords_and_an_unused_argument():
+    model, x = nnx.Linear(32, 32, rngs=nnx.Rngs(0)), jax.device_put(ARGS[1], on(mesh(8), "x"))
+    score = jaxshard.score(jax.jit(lambda model, unused, *, x: model(x).sum()), model, x, x=x)
+    assert score.given.collective_bytes == 4
+
+
+def test_scoring_a_shard_map_on_explicit_axes():
+    grid = jax.make_mesh((8,), ("d",))
+    total = jax.shard_map(lambda x: jax.lax.psum(x, "d"), mesh=grid, in_specs=P("d"), out_specs=P())
+    score = jaxshard.score(jax.jit(total), jax.device_put(normal(16, 4), on(grid, "d")))
+    assert score.given.collective_bytes == 2 * 4 * 4 and "keeps your mesh" in score.notes[-1]
 
 
 def test_ignore_pins_frees_a_recipe_of_its_mesh_even_inside_a_scan():

@@ -57,7 +57,7 @@ def fullest_buffers(module: Module) -> list[CompiledBuffer]:
     """
     return [
         CompiledBuffer(
-            name=op.operation.rpartition("/")[2] or op.opcode,
+            name=op.operation.rpartition("/")[2].rstrip(")") or op.opcode,
             array=format_type(array.dtype, array.shape),
             bytes=array.bytes,
             source=module.source([op], body),

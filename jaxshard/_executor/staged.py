@@ -75,4 +75,4 @@ class StagedArray:
         return np.concatenate([np.asarray(piece, dtype) for piece in self.pieces], self.axis)
 
     def __repr__(self) -> str:
-        return f"StagedArray({self.aval.str_short()}, in pieces along axis {self.axis})"
+        return f"StagedArray({self.aval.str_short()}, which jaxshard.join_stages makes whole)"

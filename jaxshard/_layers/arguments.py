@@ -11,7 +11,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec
 from jax.tree_util import PyTreeDef, keystr
+
+from .._errors import warn
 
 Argnums = int | Sequence[int] | None
 
@@ -24,6 +27,7 @@ class _Role(enum.Enum):
     STATIC = enum.auto()
 
 
+_OTHERWISE = "Name the batch in split_argnums, and raw PRNG keys in key_argnums."
 _WEIGHTS, _DATA = (_Role.TRAINED, _Role.SHARED), (_Role.SPLIT, _Role.KEY)
 
 
@@ -67,10 +71,40 @@ class Arguments:
     def data_types(self) -> list[Any]:
         return jax.eval_shape(lambda: [stack[0] for stack in self.stacked_data()])
 
-    def rebuilt(self, weights: Sequence[Any], data: Sequence[Any]) -> Any:
-        """`(args, kwargs)` for one microbatch."""
+    def call(
+        self, function: Callable[..., Any], weights: Sequence[Any], data: Sequence[Any]
+    ) -> Any:
+        """Applies `function` to one microbatch."""
         given = dict(zip(self._positions(_WEIGHTS + _DATA), (*weights, *data), strict=True))
-        return self._tree.unflatten(given.get(i, leaf) for i, leaf in enumerate(self._leaves))
+        args, kwargs = self._tree.unflatten(given.get(i, x) for i, x in enumerate(self._leaves))
+        before = _object_state((args, kwargs))
+        try:
+            result = function(*args, **kwargs)
+        except Exception as error:
+            if self.count > 1 and (split := self._paths_of(_Role.SPLIT)):
+                error.add_note(
+                    f"Split into {self.count} microbatches: {_some(split)}. {_OTHERWISE}"
+                )
+            raise
+        for path, leaf in _object_state((args, kwargs)).items():
+            if leaf is not before.get(path):
+                raise ValueError(
+                    f"The function changes {keystr(path[2:], simple=True, separator='.')} of an NNX "
+                    "object, which microbatches cannot share. Pass nnx.split's state and merge it "
+                    "inside; return batch statistics with has_aux=True; and for dropout pass a key, "
+                    "for nnx.reseed or nnx.Rngs."
+                )
+        return result
+
+    def warn_if_ragged(self) -> None:
+        """Arrays of different lengths are seldom all parts of the batch."""
+        lengths = {len(self._leaves[i]): self._paths[i] for i in self._positions([_Role.SPLIT])}
+        if self.count > 1 and len(lengths) > 1:
+            found = _some([f"{path} has {length} rows" for length, path in lengths.items()])
+            warn(f"All of these are split into microbatches, but {found}. {_OTHERWISE}")
+
+    def _paths_of(self, role: _Role) -> list[str]:
+        return [self._paths[i] for i in self._positions([role])]
 
     def as_gradients(self, arrays: Sequence[Any]) -> Any:
         given = dict(zip(self._positions([_Role.TRAINED]), arrays, strict=True))
@@ -86,7 +120,16 @@ class Arguments:
         leaf = self._leaves[position]
         if self._roles[position] is _Role.KEY:
             return jax.vmap(functools.partial(jax.random.fold_in, leaf))(jnp.arange(self.count))
-        return jnp.reshape(leaf, (self.count, len(leaf) // self.count, *leaf.shape[1:]))
+        shape, typed = (
+            (self.count, len(leaf) // self.count, *leaf.shape[1:]),
+            jax.typeof(leaf).sharding,
+        )
+        if typed.spec[0] is None:
+            return jnp.reshape(leaf, shape)
+        # On Explicit axes, it is the rows of each microbatch that must stay split.
+        ways = len(leaf) // typed.shard_shape(leaf.shape)[0]
+        spec = PartitionSpec(None, None if shape[1] % ways else typed.spec[0], *typed.spec[1:])
+        return jnp.reshape(leaf, shape, out_sharding=typed.update(spec=spec))
 
 
 def sort_arguments(
@@ -125,7 +168,25 @@ def sort_arguments(
         role = _Role.SHARED if side.idx else wanted.get(where.idx, _Role.SHARED)
         roles.append(_role(leaf, role, None if side.idx else args[where.idx]))
         _check(leaf, roles[-1], paths[-1], count)
-    return Arguments(count, [leaf for _, leaf in pairs], paths, roles, tree, argnums)
+    arguments = Arguments(count, [leaf for _, leaf in pairs], paths, roles, tree, argnums)
+    if split_argnums is None:
+        arguments.warn_if_ragged()
+    return arguments
+
+
+def _object_state(tree: Any) -> dict[tuple[Any, ...], Any]:
+    """The leaves of the NNX objects in `tree`."""
+    if (nnx := sys.modules.get("flax.nnx")) is None:
+        return {}
+    nodes = jax.tree.leaves_with_path(tree, is_leaf=lambda node: isinstance(node, nnx.Pytree))
+    objects = ((path, node) for path, node in nodes if isinstance(node, nnx.Pytree))
+    return {
+        path + inner: x for path, node in objects for inner, x in jax.tree.leaves_with_path(node)
+    }
+
+
+def _some(items: Sequence[str]) -> str:
+    return ", ".join(items[:4]) + ", ..." * (len(items) > 4)
 
 
 def _role(leaf: Any, wanted: _Role, argument: Any) -> _Role:
@@ -135,17 +196,16 @@ def _role(leaf: Any, wanted: _Role, argument: Any) -> _Role:
         return wanted if is_number and wanted is _Role.TRAINED else _Role.STATIC
     if wanted is _Role.TRAINED and not jnp.issubdtype(leaf.dtype, jnp.inexact):
         return _Role.SHARED
-    is_key = jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) and not leaf.shape
-    return _Role.KEY if wanted is _Role.SPLIT and is_key else wanted
+    if wanted is _Role.SPLIT and not leaf.shape:
+        return _Role.KEY if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) else _Role.SHARED
+    return wanted
 
 
 def _check(leaf: Any, role: _Role, path: str, count: int) -> None:
-    if role is _Role.SPLIT and not (leaf.shape and len(leaf) % count == 0):
-        rows = f"has {len(leaf)} rows" if leaf.shape else "is a scalar"
+    if role is _Role.SPLIT and len(leaf) % count:
         raise ValueError(
-            f"{path} {rows}, which {count} microbatches do not divide. Change the batch size or "
-            "microbatches; or if this is no part of the batch, leave it out of split_argnums, or "
-            "name it in key_argnums."
+            f"{path} has {len(leaf)} rows, which {count} microbatches do not divide. Change the "
+            f"batch size or microbatches, if this is part of the batch. {_OTHERWISE}"
         )
     if role is _Role.KEY:
         is_typed = jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)

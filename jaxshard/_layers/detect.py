@@ -5,7 +5,7 @@ numbered group of weights. Between two of them, the cut falls where the fewest b
 """
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -132,6 +132,9 @@ class _Detector:
         labels = self._labelled(matrices, stacks) if stacks else whole
         if not labels and not self.scans and not self.markers:
             labels = {w: self.names.get(w.var, f"layer {i}") for i, w in enumerate(matrices)}
+        if self.scans:  # A lone matrix beside a scan of layers is a projection in or out.
+            counts = Counter(labels.get(weight) for weight in set(matrices))
+            labels = {weight: name for weight, name in labels.items() if counts[name] > 1}
         lengths = {shape(var)[0] for var in stacks}
         taken = (weight for use in self.uses for weight in use if weight.row is not None)
         found = (w.var for w in taken if w in labels and shape(w.var)[0] in lengths)

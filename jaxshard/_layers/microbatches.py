@@ -54,7 +54,7 @@ def value_and_grad(
         argnums: The arguments to differentiate by. A leaf that is not a float gets `None`.
         has_aux: Each microbatch's pytree is stacked along a new leading axis.
         split_argnums: The arguments to split. Default: all positional ones but `argnums` and
-            `key_argnums`. The others, and keyword arguments, go whole to every microbatch.
+            `key_argnums`. The others, scalars and keyword arguments go whole to every microbatch.
         key_argnums: The arguments whose PRNG keys are folded with the microbatch's index. A single
             typed key in a split argument is folded too.
     """
@@ -116,8 +116,7 @@ def _loop(function: Callable[..., Any], arguments: Arguments) -> tuple[Any, list
     structures: list[Any] = []
 
     def flat(weights: Sequence[Any], data: Sequence[Any]) -> list[Any]:
-        args, kwargs = arguments.rebuilt(weights, data)
-        leaves, structure = jax.tree.flatten(function(*args, **kwargs))
+        leaves, structure = jax.tree.flatten(arguments.call(function, weights, data))
         structures.append(structure)
         return leaves
 

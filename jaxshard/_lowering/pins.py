@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -15,8 +15,17 @@ from .program import Leaf
 from .shardings import AnyMesh, pin_of
 
 
+@dataclass(frozen=True)
+class ByLeaf:
+    """As `in_shardings` or `out_shardings`: an entry for each leaf, whatever holds them."""
+
+    entries: Sequence[Any]
+
+
 def spread(prefix: Any, tree: PyTreeDef, option: str) -> list[Any]:
     """One entry of `in_shardings` or `out_shardings` for each leaf of `tree`."""
+    if isinstance(prefix, ByLeaf):
+        return list(prefix.entries)
     structure: Any
     entries, structure = jax.tree.flatten(prefix, is_leaf=lambda entry: entry is None)
     try:
@@ -55,7 +64,9 @@ def pinned(
         known = f"the mesh has only {list(sizes)}" if mesh else "no mesh is set. Pass mesh="
         raise ValueError(f"{claim}, which names the axis {unknown[0]!r}, but {known}.")
     ways = [math.prod(sizes[name] for name in axes or ()) for axes in pin]
-    if len(pin) > len(leaf.shape) or any(size % count for size, count in zip(leaf.shape, ways)):
+    if len(pin) > len(leaf.shape):
+        raise ValueError(f"{claim}, which has more entries than it has dimensions.")
+    if any(size % count for size, count in zip(leaf.shape, ways)):
         raise ValueError(f"{claim}, which splits it {ways} ways. Each must divide its dimension.")
     kind = getattr(sharding, "memory_kind", None)
     return replace(leaf, pin=pin, memory_kind=None if kind == "device" else kind)

@@ -7,10 +7,12 @@ import sysconfig
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import jax
 from jaxlib.mlir import ir
 
 _OWN_FOLDER = str(Path(__file__).parents[1]) + os.sep
 _CALLED_BY_USERS = str(Path(__file__).parents[1] / "_layers")
+_JAX_FOLDER = str(Path(jax.__file__).parent) + os.sep
 _LIBRARY_FOLDERS = (
     sysconfig.get_path("stdlib"),
     site.getusersitepackages(),
@@ -23,7 +25,7 @@ def source_line(location: ir.Location) -> str:
 
 
 def users_line(frames: Iterable[tuple[str, int]]) -> str:
-    """The innermost frame outside installed libraries, else the innermost of all, else ""."""
+    """The innermost frame outside installed libraries, else outside JAX, else ""."""
     innermost = ""
     for file, line in frames:
         if file.startswith(_CALLED_BY_USERS):
@@ -33,7 +35,7 @@ def users_line(frames: Iterable[tuple[str, int]]) -> str:
         text = f"{_name(file)}:{line}"
         if not file.startswith(_LIBRARY_FOLDERS):
             return text
-        innermost = innermost or text
+        innermost = innermost or text * (not file.startswith(_JAX_FOLDER))
     return innermost
 
 

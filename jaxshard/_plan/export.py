@@ -14,6 +14,9 @@ _SOURCE = Template('''\
 
     step = jit(function, *args, donate_argnums=...)
 
+As for any `jax.jit`, split NNX and Equinox modules into their arrays and the rest. On only some of
+the devices, pass `mesh=make_mesh(devices)`.
+
 What is lost without jaxshard:
 
 $losses

@@ -1,7 +1,7 @@
 """Why an argument is sharded as it is: what the step would cost with it sharded otherwise."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .._graph.records import Spec
 from .._lowering.program import Leaf
@@ -123,7 +123,13 @@ def explain_argument(
         if not any(n % count for shape in shapes for n, count in zip(shape, ways(layout, sizes)))
     ]
     trials.sort(key=lambda t: (0, t.plan.step_seconds) if t.plan else (1, t.minimum_bytes))
-    return Explanation(pattern, array, plan, first.pin is not None, tuple(trials))
+    return Explanation(
+        pattern,
+        replace(array, path=first.path, shape=first.shape),
+        plan,
+        first.pin is not None,
+        tuple(trials),
+    )
 
 
 def _used(layout: Spec, sizes: Mapping[str, int]) -> list[set[str]]:

@@ -159,9 +159,11 @@ def abstract(leaf: Any) -> jax.ShapeDtypeStruct:
 
 
 def _bare(leaf: Any) -> Any:
-    return (
-        abstract(leaf) if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct | StagedArray) else leaf
-    )
+    """With no sharding, unless that is part of its type."""
+    sharding = getattr(leaf, "sharding", None)
+    is_typed = isinstance(sharding, jax.NamedSharding) and bool(sharding.mesh.explicit_axes)
+    is_array = isinstance(leaf, jax.Array | jax.ShapeDtypeStruct | StagedArray)
+    return abstract(leaf) if is_array and not is_typed else leaf
 
 
 def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:

@@ -172,7 +172,8 @@ class ShardedFunction:
         if wanted != jax.device_count():
             raise PlanError(
                 f"{absent}: it has {wanted} devices, and there are {jax.device_count()} here. "
-                "Only .plan and .lower work. To run here, plan without hardware= and plan=."
+                "Only .plan and .lower work. To run here, choose as many with devices=, or "
+                "plan without hardware=, plan= and like=."
             )
         self._warn_once(f"{absent}. It runs on this machine's {wanted} devices in its place.")
         return self._specialization(call, rehearse=True)

@@ -1,11 +1,12 @@
 """A status line for planning that takes long enough to wonder about."""
 
 import contextlib
-import gc
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+
+from .._collector import collector_paused
 
 _QUIET_SECONDS = 3.0
 _REFRESH_SECONDS = 0.5
@@ -14,15 +15,8 @@ _REFRESH_SECONDS = 0.5
 @contextlib.contextmanager
 def planning(function_name: str) -> Iterator[Callable[[str], None]]:
     """Yields a function that names the current activity."""
-    # Planning makes millions of tuples and few cycles. Scanning them takes a third of its time.
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        with progress(function_name) as report:
-            yield report
-    finally:
-        if was_enabled:
-            gc.enable()
+    with collector_paused(), progress(function_name) as report:
+        yield report
 
 
 @contextlib.contextmanager

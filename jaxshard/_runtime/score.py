@@ -1,6 +1,6 @@
 """Scores a function that the user has sharded."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,13 +11,13 @@ from .._compiled.collectives import merged
 from .._compiled.memory import CompiledBuffer, footprint, fullest_buffers
 from .._compiled.module import Module
 from .._errors import PlanError
+from .._lowering.pins import ByLeaf
 from .._lowering.shardings import ambient_mesh
 from .._machine.hardware import Hardware
 from .._plan.notation import format_type, short_type
 from .._reports.differences import unplanned_seconds
 from .._reports.scorecard import Contender, Score
 from .calls import Convention
-from .function import ShardedFunction
 from .inspection import collectives_of
 from .options import parse_options
 from .specialization import Specialization
@@ -28,12 +28,13 @@ _ANY_SIZE = 2**62
 
 
 def score(
-    function: Callable[..., Any],
+    function: Any,
     /,
     *args: Any,
     hardware: str | Hardware | None = None,
     memory_budget: float | str | None = None,
     time_limit: float | None = None,
+    **kwargs: Any,
 ) -> Score:
     """Compiles a hand-sharded function, and compares it with jaxshard's plan. Runs nothing.
 
@@ -43,20 +44,20 @@ def score(
         hardware: The machine to price for. Default: that of the function's devices.
         memory_budget: For jaxshard's plan, as for `autoshard`.
         time_limit: For the solver, as for `autoshard`.
+        **kwargs: For the function.
     """
-    if isinstance(function, ShardedFunction) or not hasattr(function, "lower"):
+    convention = Convention(function, {})
+    if not convention.is_jitted:
         raise TypeError(
-            f"score takes a function under jax.jit, with your shardings, not {function!r}. For one "
-            "under autoshard, use its .verify."
+            f"score takes a function under jax.jit itself, not {function!r}. For one under "
+            "autoshard, use its .verify. Split NNX and Equinox modules into arrays and the rest."
         )
-    compiled = function.lower(*args).compile()
-    taken, given = (
-        jax.tree.leaves(side) for side in (compiled.input_shardings, compiled.output_shardings)
-    )
+    compiled = function.lower(*args, **kwargs).compile()
+    # An argument that is never read has `None`.
+    taken = compiled.in_tree.flatten_up_to(compiled.input_shardings)
+    given = compiled.out_tree.flatten_up_to(compiled.output_shardings)
     mesh = _mesh_of([*taken, *given])
-    pins = jax.tree.map(
-        lambda s: _pin(s, mesh), (compiled.input_shardings[0], compiled.output_shardings)
-    )
+    pins = [ByLeaf([_pin(sharding, mesh) for sharding in side]) for side in (taken, given)]
     common = {"hardware": hardware, "time_limit": time_limit}
     pinned = parse_options(
         common
@@ -70,8 +71,7 @@ def score(
     free = parse_options(
         common | {"ignore_pins": True, "devices": mesh.devices, "memory_budget": memory_budget}
     )
-    convention = Convention(function, {})
-    call = convention.parse(args, {})
+    call = convention.parse(args, kwargs)
     theirs = specialize(convention, call, replace(pinned, is_propagated=True), mesh, rehearse=False)
     ours = specialize(
         convention, call, free, ambient_mesh() or explicit_mesh_of(call), rehearse=False

@@ -76,7 +76,8 @@ class StagedPlanner:
             (self._one_stage, staging.may_be_whole(self._options.like)),
         ):
             try:
-                plans += way(limit, table) if is_open else []
+                with jax.set_mesh(None):
+                    plans += way(limit, table) if is_open else []
             except MemoryBudgetError as error:
                 errors.append(error)
         if not plans:
@@ -91,7 +92,8 @@ class StagedPlanner:
         program, cut = self._read(True)[0], self._cut(True)
         target = replace(self.target, named_mesh=None)
         reuse.check_pipeline_applies(plan, program, cut, target)
-        return PipelinedSpecialization(program, self._call, target, plan, cut)
+        with jax.set_mesh(None):
+            return PipelinedSpecialization(program, self._call, target, plan, cut)
 
     def _pipeline(self, budget: int, table: list[Alternative]) -> list[Plan]:
         program, cut, hardware = self._read(True)[0], self._cut(True), self.target.topology.hardware

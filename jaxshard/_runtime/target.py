@@ -11,6 +11,7 @@ from .._lowering.shardings import AnyMesh
 from .._machine.detect import Device, chip_of, described, detected, platform_of
 from .._machine.hardware import CHIPS, Hardware
 from .._machine.meshes import MeshLayout, Topology
+from .._plan.plan import Plan
 from .options import Options
 
 
@@ -59,6 +60,8 @@ def find_target(options: Options, mesh: AnyMesh | None, rehearse: bool = False) 
     """With `rehearse`, the devices here stand in for an absent machine of their number."""
     hardware, devices = options.hardware, _named_devices(options, mesh)
     earlier = options.plan or options.like
+    if devices is None and mesh is None and earlier is not None:
+        devices = _devices_of(earlier, hardware)
     count = mesh.size if mesh else len(devices) if devices else None
     if hardware is not None and count is not None and hardware.device_count not in (None, count):
         given = f"The mesh {dict(mesh.shape)} has" if mesh else "devices= lists"
@@ -95,6 +98,18 @@ def _named_devices(options: Options, mesh: AnyMesh | None) -> tuple[Device, ...]
             f"The mesh has {mesh.size} devices, but devices= lists {len(options.devices)}."
         )
     return options.devices
+
+
+def _devices_of(plan: Plan, hardware: Hardware | None) -> tuple[Device, ...] | None:
+    """Those that it is bound to, unless `hardware` has another number."""
+    places = {
+        place: device
+        for stage in plan.stages
+        if isinstance(stage.mesh, Mesh)
+        for place, device in zip(stage._mesh.order, stage.mesh.devices.flat)
+    }
+    is_of_size = hardware is None or hardware.device_count in (None, len(places))
+    return tuple(places[place] for place in sorted(places)) if places and is_of_size else None
 
 
 def _is_present(hardware: Hardware, options: Options) -> bool:

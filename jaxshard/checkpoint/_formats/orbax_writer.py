@@ -10,7 +10,7 @@ import jax
 from .orbax_reader import METADATA
 from .store import library
 
-_CHUNK_BYTES = 2**24
+_CHUNK_BYTES = 2**22
 """A chunk is read whole, so a smaller one lets another mesh read less."""
 
 

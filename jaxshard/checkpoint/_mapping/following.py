@@ -52,16 +52,18 @@ class Follower:
                     self._roots[rest] = root
 
     def weight_of(self, key: str) -> tuple[str, Kinship] | None:
-        """State is of the weight with which it shares the longest tail."""
+        """State is of the weight with the shortest root, and then the longest shared tail."""
         for suffix in _SUFFIXES:
             if key.endswith(suffix) and (weight := key.removesuffix(suffix)) in self._named:
                 return weight, Kinship(suffix=suffix)
-        for dot in re.finditer(r"\.", key):
-            prefix, rest = key[: dot.end()], key[dot.end() :]
-            if (root := self._roots.get(rest)) not in (None, prefix) and self._holds_state(prefix):
-                is_named = (weight := f"{root}{rest}") in self._named
-                return (weight, Kinship(prefix, root or "")) if is_named else None
-        return None
+        splits = ((key[: dot.end()], key[dot.end() :]) for dot in re.finditer(r"\.", key))
+        candidates = [
+            (self._roots[rest] + rest, Kinship(prefix, self._roots[rest]))
+            for prefix, rest in splits
+            if self._roots.get(rest, prefix) != prefix and self._holds_state(prefix)
+        ]
+        best = min(candidates, key=lambda pair: pair[1].root.count("."), default=None)
+        return best if best and best[0] in self._named else None
 
     def _holds_state(self, prefix: str) -> bool:
         counter = prefix[: prefix.rfind(".", 0, -1) + 1] + "count"

@@ -29,8 +29,10 @@ def apply(statement: Statement, tensors: Sequence[Tensor]) -> list[Tensor]:
     inputs = [t.transposed() if n.is_transposed else t for n, t in zip(statement.inputs, tensors)]
     if len(statement.dtypes) == 1:
         inputs = [tensor.cast(*statement.dtypes) for tensor in inputs]
-    if len(dtypes := {str(tensor.dtype) for tensor in inputs}) > 1:
-        raise Refusal(f"its inputs are {' and '.join(sorted(dtypes))}. Cast them with dtype=.")
+    if len(dtypes := {tensor.dtype for tensor in inputs}) > 1:
+        raise Refusal(
+            f"its inputs are {' and '.join(sorted(map(str, dtypes)))}. Cast them with dtype=."
+        )
     outputs = _rearranged(statement.operation, inputs, len(statement.outputs))
     if len(statement.dtypes) > 1:
         outputs = [tensor.cast(dtype) for tensor, dtype in zip(outputs, statement.dtypes)]

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from ..._collector import collector_paused
 from .._problems import Problems, Refusal
 from .._rules.reverse import reversed_statement
 from .._rules.statements import Statement, Type
@@ -21,6 +22,7 @@ class Resolution(NamedTuple):
     """The destinations for which nothing was found."""
 
 
+@collector_paused()
 def forwards(
     statements: Sequence[Statement], sources: Types, wanted: Types, problems: Problems
 ) -> Resolution:
@@ -28,6 +30,7 @@ def forwards(
     return _destinations(scope, sources, wanted, problems, may_lack=False)
 
 
+@collector_paused()
 def backwards(
     statements: Sequence[Statement], sources: Types, originals: Types | None, problems: Problems
 ) -> Resolution:

@@ -48,6 +48,8 @@ class Tensor(abc.ABC):
     def _parts(self, box: Box) -> Iterator[Part]: ...
 
     def sliced(self, axis: int, start: int, length: int) -> "Tensor":
+        if length == self.shape[axis]:
+            return self
         return _Slice(along(self.shape, axis, length), self.dtype, self, axis, start)
 
     def permuted(self, axes: Sequence[int]) -> "Tensor":

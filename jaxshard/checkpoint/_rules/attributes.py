@@ -23,11 +23,12 @@ from .statements import (
 )
 from .tokens import ParseError, Token
 
-FLAGS = "fused_ffn", "fused_qkv", "fused_qkv_old", "stack", "unstack"
+_FLAGS = "fused_ffn", "fused_qkv", "fused_qkv_old", "stack", "unstack"
 _VALUED = (
     *("axis", "sizes", "permute", "dtype", "src_dtype", "dst_dtype", "reshape", "src_shape"),
     *("pad", "trim", "src_size", "num_heads", "num_key_value_groups", "src_shards", "dst_shards"),
 )
+RESERVED = (*_FLAGS, *_VALUED)
 _INTEGER = r"[-+]?[0-9]{1,18}"
 
 
@@ -42,17 +43,13 @@ class Attributes:
     def __init__(self, settings: Sequence[Setting]) -> None:
         self.left: dict[str, Setting] = {}
         for name, value in settings:
-            if name.text not in (*FLAGS, *_VALUED):
-                close = difflib.get_close_matches(name.text.lower(), (*FLAGS, *_VALUED), 1)
-                hint = (
-                    f"Did you mean {close[0]}?"
-                    if close
-                    else f"There are {', '.join((*FLAGS, *_VALUED))}."
-                )
+            if name.text not in RESERVED:
+                close = difflib.get_close_matches(name.text.lower(), RESERVED, 1)
+                hint = f"Did you mean {close[0]}?" if close else f"There are {', '.join(RESERVED)}."
                 raise ParseError(name, f"{name.text!r} is not an attribute. {hint}")
             if name.text in self.left:
                 raise ParseError(name, f"{name.text} is given twice.")
-            if (value is None) != (name.text in FLAGS):
+            if (value is None) != (name.text in _FLAGS):
                 raise ParseError(
                     name, f"{name.text} {'needs a' if value is None else 'takes no'} value."
                 )

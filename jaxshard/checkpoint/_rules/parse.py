@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from .._problems import Problems
-from .attributes import FLAGS, Attributes, Setting, statement_of
+from .attributes import RESERVED, Attributes, Setting, statement_of
 from .patterns import check_macros
 from .statements import Name, Statement
 from .tokens import ParseError, Token, statements_in
@@ -76,7 +76,7 @@ class _Parser:
         outputs, settings = [self._name(may_transpose=False)], list[Setting]()
         while self._take(",") and self._tokens[0].kind != "end":
             word, after = self._tokens[0], self._tokens[1]
-            if settings or after.kind == "=" or (word.kind == "word" and word.text in FLAGS):
+            if settings or after.kind == "=" or (word.kind == "word" and word.text in RESERVED):
                 settings.append(self._setting())
             else:
                 outputs.append(self._name(may_transpose=False))

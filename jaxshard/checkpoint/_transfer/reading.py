@@ -20,7 +20,7 @@ from .._mapping.pieces import Cast, Permute, Reshape
 from .._mapping.tensors import Part
 
 _MOST_THREADS = 16
-_BYTES_IN_FLIGHT = 2**26
+_BYTES_IN_FLIGHT = 2**25
 _ALIGNMENT = 64
 """A CPU device then takes the array as it is, with no copy."""
 
