@@ -75,13 +75,14 @@ def loading(folder: Path) -> None:
     checkpoint.save(folder / "orbax", tensors)
     del tensors
     for split in SPECS:
-        turns = [[fresh(path, way, split) for way in ("jaxshard", "plain")] for _ in range(5)]
+        turns = [[fresh(path, way, split) for way in ("jaxshard", "plain")] for _ in range(3)]
         ours, plain = (
             {k: statistics.median(r[k] for r in own) for k in own[0]} for own in zip(*turns)
         )
         print(
-            f"{split}: {ours['seconds']:.2f} s, {ours['seconds'] / plain['seconds']:.2f} of safetensors "
-            f"and device_put. Peak memory over the shards: {ours['memory']:.2f}, against {plain['memory']:.2f}"
+            f"{split}: {ours['seconds']:.2f} s, {ours['seconds'] / plain['seconds']:.2f} of "
+            f"safetensors and device_put. Peak memory over the shards: {ours['memory']:.2f}, "
+            f"against {plain['memory']:.2f}"
         )
         for source in (path, folder / "orbax"):
             half = fresh(source, "jaxshard", split, processes=2)
@@ -91,7 +92,8 @@ def loading(folder: Path) -> None:
                 / sum(f.stat().st_size for f in (source, *source.rglob("*")) if f.is_file())
             )
             print(
-                f"  {source.name} in two processes: each reads {share:.3f}, peak memory {half['memory']:.2f}"
+                f"  {source.name} in two processes: each reads {share:.3f}, "
+                f"peak memory {half['memory']:.2f}"
             )
 
 

@@ -88,11 +88,11 @@ class Arguments:
             raise
         for path, leaf in _object_state((args, kwargs)).items():
             if leaf is not before.get(path):
+                name = keystr(path[2:], simple=True, separator=".")
                 raise ValueError(
-                    f"The function changes {keystr(path[2:], simple=True, separator='.')} of an NNX "
-                    "object, which microbatches cannot share. Pass nnx.split's state and merge it "
-                    "inside; return batch statistics with has_aux=True; and for dropout pass a key, "
-                    "for nnx.reseed or nnx.Rngs."
+                    f"The function changes {name} of an NNX object, which microbatches cannot "
+                    "share. Pass nnx.split's state and merge it inside; return batch statistics "
+                    "with has_aux=True; and for dropout pass a key, for nnx.reseed or nnx.Rngs."
                 )
         return result
 
