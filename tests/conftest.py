@@ -1,11 +1,29 @@
 import os
 
 import jax
+import pytest
+from jax.experimental.compilation_cache import compilation_cache
 
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
 os.environ |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "8"}  # for subprocesses
 # This halves compile times, and changes neither collectives nor buffers.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+if jax.__version_info__ < (0, 11):  # Its older code generator takes a third less again.
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 for name in ("JAXSHARD_DEBUG", "JAXSHARD_DUMP_DIR"):
     os.environ.pop(name, None)
+
+
+@pytest.fixture
+def shared_programs(tmp_path_factory):
+    """Pipelines that differ only in their schedule run the same programs: compile those once."""
+    threshold = "jax_persistent_cache_min_compile_time_secs"
+    before = getattr(jax.config, threshold)
+    jax.config.update(threshold, 0)
+    compilation_cache.set_cache_dir(str(tmp_path_factory.getbasetemp() / "programs"))
+    compilation_cache.reset_cache()
+    yield
+    jax.config.update(threshold, before)
+    compilation_cache.set_cache_dir(None)
+    compilation_cache.reset_cache()

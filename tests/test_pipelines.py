@@ -23,6 +23,8 @@ from .layered import (
 )
 from .support import EAGER, assert_close, is_split, mesh, normal
 
+pytestmark = pytest.mark.usefixtures("shared_programs")
+
 SCHEDULES = ["gpipe", "1f1b", "interleaved", "zero_bubble_v"]
 TWO = {"stages": 2, "devices": jax.devices()[:2]}
 
