@@ -35,8 +35,9 @@ def main() -> None:
     bandwidth = 2 * vector.nbytes / seconds(jax.jit(jnp.negative), vector)
     preset = jaxshard.Hardware.preset(chip.name)
     print(
-        f"{chip.name}, measured over the preset: matmul {flops / preset.flops:.2f}, memory bandwidth "
-        f"{bandwidth / preset.memory_bandwidth:.2f}, memory {chip.memory_bytes / preset.memory_bytes:.2f}"
+        f"{chip.name}, measured over the preset: matmul {flops / preset.flops:.2f}, "
+        f"memory bandwidth {bandwidth / preset.memory_bandwidth:.2f}, "
+        f"memory {chip.memory_bytes / preset.memory_bytes:.2f}"
     )
 
     mlp = mlp_train.build("full")
@@ -54,8 +55,9 @@ def main() -> None:
         measured, plain = seconds(sharded, *args), seconds(jax.jit(step), *args)
         report, modelled = sharded.verify(*args), sharded.plan(*args).step_seconds
         print(
-            f"{name}: {measured * 1e3:.1f} ms, {measured / plain:.2f} of jax.jit. Predicted over measured: "
-            f"time {modelled / measured:.2f}, memory {report.predicted_peak_bytes / report.compiled_peak_bytes:.2f}"
+            f"{name}: {measured * 1e3:.1f} ms, {measured / plain:.2f} of jax.jit. "
+            f"Predicted over measured: time {modelled / measured:.2f}, "
+            f"memory {report.predicted_peak_bytes / report.compiled_peak_bytes:.2f}"
         )
 
 

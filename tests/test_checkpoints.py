@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -170,13 +171,13 @@ def test_all_problems_come_in_one_error_before_any_data_is_read(tmp_path, monkey
         assert text in problem
 
 
-@pytest.mark.parametrize("is_packed", [True, False])
+@pytest.mark.parametrize(("is_packed", "is_zarr3"), [(True, False), (False, False), (False, True)])
 @pytest.mark.parametrize(
     "damage", [os.remove, lambda file: os.truncate(file, 100)], ids=["missing", "cut"]
 )
-def test_a_damaged_orbax_checkpoint_is_never_read_as_zeros(tmp_path, damage, is_packed):
+def test_a_damaged_orbax_checkpoint_is_never_read_as_zeros(tmp_path, damage, is_packed, is_zarr3):
     tree = {"w": jax.device_put(normal(64, 64), on(GRID, "x"))}
-    with ocp.PyTreeCheckpointer(use_ocdbt=is_packed) as writer:
+    with ocp.PyTreeCheckpointer(use_ocdbt=is_packed, use_zarr3=is_zarr3) as writer:
         writer.save(tmp_path / "a", tree)
     damage(max((f for f in tmp_path.rglob("*") if f.is_file()), key=lambda f: f.stat().st_size))
     is_seen_early = is_packed or damage is os.remove
@@ -213,6 +214,51 @@ def test_a_save_replaces_only_a_checkpoint(tmp_path):
     with pytest.raises(ValueError, match="are for safetensors"):
         checkpoint.save(tmp_path / "new", {"w": jnp.ones(2)}, "a -> w")
     assert [file.name for file in tmp_path.iterdir()] == ["notes.txt"]
+
+
+def test_a_save_deletes_nothing_that_is_not_its_own(tmp_path):
+    old, new, index = {"w": np.zeros(2, "f")}, {"w": np.ones(2, "f")}, "{}.safetensors.index.json"
+    for name in ("run", "run.previous", "run"):
+        checkpoint.save(tmp_path / name, old)
+    (tmp_path / "run" / "config.json").touch()
+    with pytest.raises(FileExistsError, match=r"would delete config\.json"):
+        checkpoint.save(tmp_path / "run", new)
+    checkpoint.save(model := tmp_path / index.format("model"), old)
+    shutil.copy(model, tmp_path / index.format("best"))
+    for _ in range(2):
+        checkpoint.save(model, new)
+    for name in ("run.previous", index.format("best")):
+        assert_equal(checkpoint.load(tmp_path / name, new), old)
+    assert len(list(tmp_path.glob("*.safetensors"))) == 2
+
+
+def test_a_misspelt_name_does_not_export_the_old_weights_in_silence(tmp_path):
+    save_file({"w": normal(2), "b": normal(2)}, path := tmp_path / "a.safetensors")
+    tree = {"params": {"w": jnp.ones(2)}, "b": jnp.ones(2)}
+    with pytest.warns(jaxshard.ShardingWarning, match=r"such as params\.w, are not saved"):
+        checkpoint.save(tmp_path / "b.safetensors", tree, "w -> param.w", like=path)
+
+
+def test_step_counts_wide_types_and_arrays_that_are_tied_to_no_device(tmp_path):
+    stored = {"step": np.array(3, np.int32), "number": np.array(4), "wide": np.array([2**40, 1])}
+    save_file(stored, path := tmp_path / "a.safetensors")
+    got = checkpoint.load(path, {"step": 0, "number": jnp.array(0)})
+    assert got == {"step": 3, "number": 4} and not got["number"].committed
+    odd = jax.ShapeDtypeStruct((2,), np.int64, sharding=on(mesh(8), "x"))
+    wide, uneven = checkpoint.dry_run(path, {"wide": odd}).problems
+    assert "jax_enable_x64" in wide and "cannot be split evenly" in uneven
+    with pytest.raises(TypeError, match="holds no arrays"):
+        checkpoint.load(path, {"step": on(GRID)})
+
+
+def test_explicit_axes(tmp_path):
+    def make():
+        return {"w": jnp.arange(8.0, out_sharding=jax.P("a"))}
+
+    with jax.set_mesh(grid := jax.make_mesh((8,), ("a",))):
+        checkpoint.save(tmp_path / "a", checkpoint.initialize(make, on(grid, "a")))
+        got = checkpoint.load(tmp_path / "a", jax.eval_shape(make))
+    assert got["w"].sharding == on(grid, "a") and np.asarray(got["w"]).tolist() == list(range(8))
 
 
 _SAVES_TOO_MUCH = """
@@ -268,7 +314,7 @@ def test_training_resumes_under_other_plans_with_the_same_losses(tmp_path):
 def initial(key):
     first, second = jax.random.split(key)
     params = {
-        "w": jax.random.normal(first, (4, 512, 512)),
+        "w": jax.random.uniform(first, (4, 512, 512)),
         "b": jax.vmap(lambda k: jax.random.uniform(k, (512,)))(jax.random.split(second, 4)),
     }
     return params, optax.adam(0.1).init(params)
@@ -293,6 +339,8 @@ def test_state_is_born_in_its_shardings_with_the_unsharded_values(counts, monkey
     state = checkpoint.initialize(initial, plan.in_shardings[:2], key)
     assert [x.sharding for x in jax.tree.leaves(state)] == jax.tree.leaves(plan.in_shardings[:2])
     assert_equal(state, jax.jit(initial)(key))
+    fresh = checkpoint.initialize(optax.adam(0.1).init, plan.in_shardings[1], state[0])
+    assert_equal(fresh, jaxshard.join_stages(state[1]))
     shapes = {dims for p in programs for dims in re.findall(r"32\[([\d,]+)\]", p.as_text())}
     assert max(np.prod(list(map(int, dims.split(",")))) for dims in shapes) <= 4 * 512 * 512 // 2
 

@@ -85,7 +85,7 @@ def test_a_budget_that_cannot_be_met_names_one_that_can():
         deep_step(memory_budget="1KiB").plan(*DEEP)
     minimum = caught.value.minimum_bytes
     assert f"memory_budget={minimum}" in str(caught.value)
-    assert re.search(r"\n  \w+ at support.py:\d+.* float32\[", str(caught.value))
+    assert re.search(r"\n  \w+ at support.py:\d+.* f32\[", str(caught.value))
     assert (8 + 4) * MiB / 8 < deep_step(memory_budget=minimum).plan(*DEEP).peak_bytes <= minimum
     assert pickle.loads(pickle.dumps(caught.value)).minimum_bytes == minimum
 

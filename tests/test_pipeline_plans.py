@@ -116,9 +116,9 @@ def small():
 
 def test_explain_shows_each_stage_and_the_bubble(small):
     text = small[3].explain()
-    assert "2 stages, zero_bubble_v, 2 microbatches" in text and "bubble" in text
-    first, second = text.partition("Stages")[2].splitlines()[2:4]
-    assert first.split()[:6] == ["0", "input,", "0,", "3,", "output", "0-3"]
+    assert "zero_bubble_v, 2 microbatches" in text and "ideal" in text
+    first, second = text.partition("recompute\n  0")[2].splitlines()[:2]
+    assert first.split()[:5] == ["input,", "0,", "3,", "output", "0-3"]
     assert second.split()[:3] == ["1", "1-2", "4-7"]
 
 

@@ -174,6 +174,14 @@ def test_names_can_be_swapped_and_tied():
     assert_maps("a -> t; b^T -> a; t -> b; b -> c", {"a": a, "b": b}, {"a": b.T, "b": a, "c": a})
 
 
+def test_a_tied_source_is_restored_from_the_leaf_of_its_own_name():
+    tree = {"embed": counting(2, 2), "head": counting(2, 2, start=9)}
+    remapping = Remapping(tree, None, "embed^T -> head", reverse=True)
+    np.testing.assert_array_equal(filled(remapping, "embed", tree), tree["embed"])
+    with pytest.raises(CheckpointError, match=r"Embed is no destination\. Did you mean embed"):
+        Remapping(tree, tree, "embed^T -> Embed")
+
+
 def test_statements_that_say_enough_reverse_with_no_originals():
     rules = """
     w -> heads, reshape=[-1, 2, 3], src_shape=[-1, 6], src_dtype=float32, dst_dtype=bfloat16
@@ -208,6 +216,8 @@ def test_statements_that_say_enough_reverse_with_no_originals():
     [
         ("params.", "opt_state.0.mu."),
         ("0.", "1.1.0.trace."),
+        ("0.", "1.0.nu."),
+        ("train.state.params.", "train.state.opt_state.acc_grads."),
         ("state.params.", "state.opt_state.inner_states.a.inner_state.0.nu."),
         ("model.", "optimizer.opt_state.0.v."),
     ],
@@ -224,7 +234,7 @@ def test_optax_state_follows_its_weight_and_keeps_its_dtype(root, prefix):
 
 def test_weights_that_only_look_like_state_do_not_follow():
     keys = ["params.enc.sigma.w", "params.enc.mu.w", "params.v.w", "params.w", "params.head.w"]
-    keys += [f"opt_state.0.mu.{key[7:]}" for key in keys]
+    keys += [*(f"opt_state.0.mu.{key[7:]}" for key in keys), "count", "teacher.w", "opt.fc.w"]
     sources = {key: counting(2, 2, start=4 * i) for i, key in enumerate(keys)}
     flipped = {
         key: x.T if re.search(r"sigma|(params|0\.mu)\.w$", key) else x for key, x in sources.items()

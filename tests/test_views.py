@@ -55,7 +55,7 @@ def two_layers(up, down, x):
 
 
 def experts(up, down, x):
-    return jnp.einsum("bsef,efd->bsed", jnp.tanh(jnp.einsum("bsed,edf->bsef", x, up)), down)
+    return jnp.einsum("bsef,efd->bsed", jnp.tanh(jnp.einsum("bsed,edf->bsef", x, up)), down).sum(-1)
 
 
 @pytest.mark.parametrize(

@@ -51,13 +51,15 @@ def unstack(step: Step) -> Unstacked:
 def _stacked_axes(step: Step) -> dict[Var, int]:
     """The values that run over layers, and share that axis with an argument or a constant."""
     neighbours: dict[Axis, list[Axis]] = defaultdict(list)
-    for axes in _alignments(step):
+    scanned = variables(
+        x for scan in step.layers.scans for x in scan.invars[scan_parts(scan).stacks]
+    )
+    for axes in _alignments(step, set(scanned)):
         for first, second in itertools.pairwise(axes):
             neighbours[first].append(second)
             neighbours[second].append(first)
-    scanned = (x for scan in step.layers.scans for x in scan.invars[scan_parts(scan).stacks])
     stored, found = {*step.arguments, *step.constants}, dict[Var, int]()
-    for seed in [*variables(scanned), *step.layers.stacks]:
+    for seed in [*scanned, *step.layers.stacks]:
         family, pending = dict[Var, int](), [(seed, 0)]
         while pending:
             var, axis = pending.pop()
@@ -68,11 +70,16 @@ def _stacked_axes(step: Step) -> dict[Var, int]:
     return found
 
 
-def _alignments(step: Step) -> Iterator[list[Axis]]:
+def _alignments(step: Step, scanned: set[Var]) -> Iterator[list[Axis]]:
     for equation in (*step.before, *step.body, *step.after):
         for thread in threads(equation):
             ends = zip((*equation.invars, *equation.outvars), (*thread.operands, thread.result))
             yield [(x, axis) for x, axis in ends if isinstance(x, Var) and axis is not None]
+        # Some of a stack's layers, on their way to a scan of their own.
+        if _is_range_of_rows(equation) and (
+            equation.outvars[0] in scanned or shape(equation.outvars[0])[0] > 1
+        ):
+            yield [(var, 0) for var in variables([*equation.invars, *equation.outvars])]
     equals: list[Sequence[Var]] = [*step.weights.items(), *step.gradients.items()]
     equals += [(inner, *outer) for inner, outer in (*step.sources.items(), *step.sinks.items())]
     equals += [(step.results[r], step.arguments[a]) for r, a in step.carried.items()]
@@ -303,7 +310,11 @@ def _squeezed(row: jax.Array) -> jax.Array:
 
 def _is_range_of_rows(equation: JaxprEqn) -> bool:
     is_dense = equation.primitive.name == "slice" and set(equation.params["strides"] or [1]) == {1}
-    return is_dense and shape(equation.outvars[0])[1:] == shape(equation.invars[0])[1:]
+    return (
+        is_dense
+        and rank(equation.invars[0]) > 0
+        and shape(equation.outvars[0])[1:] == shape(equation.invars[0])[1:]
+    )
 
 
 def _is_output(equation: JaxprEqn) -> bool:

@@ -8,7 +8,7 @@ from .._problems import CheckpointError, Problems
 from .orbax_reader import METADATA, OrbaxStore
 from .orbax_writer import set_aside
 from .safetensors_reader import SafetensorsStore
-from .safetensors_writer import INDEX_SUFFIX
+from .safetensors_writer import INDEX_SUFFIX, PART_NAME, indexed_files
 from .store import Store
 
 
@@ -36,12 +36,13 @@ def _found(path: Path, problems: Problems) -> Path | None:
     if not path.is_dir():
         problems.add(f"{path} does not exist.")
         return None
-    candidates = (
-        sorted(path.glob(f"*{INDEX_SUFFIX}"))
-        or sorted(path.glob("*.safetensors"))
-        or sorted(each.parent for each in path.glob(f"[!.]*/{METADATA}"))
+    listed = indexed_files(path)
+    files = (f for f in path.glob("[!.]*.safetensors") if f.name not in listed)
+    candidates = sorted(
+        [*path.glob(f"*{INDEX_SUFFIX}"), *(f for f in files if not PART_NAME.search(f.name))]
     )
-    if len(candidates) == 1 and not re.search(r"-of-\d+\.safetensors$", candidates[0].name):
+    candidates = candidates or sorted(each.parent for each in path.glob(f"[!.]*/{METADATA}"))
+    if len(candidates) == 1:
         return candidates[0]
     names = ", ".join(each.name for each in (candidates or sorted(path.iterdir()))[:6]) or "nothing"
     problems.add(

@@ -65,10 +65,9 @@ class OrbaxStore(Store):
             array = self._arrays[key] = opening.result()
             kind = Type(tuple(array.shape), np.dtype(array.dtype.numpy_dtype))
             # A chunk that is not there would be read as zeros.
-            chunks = math.prod(-(-size // cell) for size, cell in zip(kind.shape, self.cell(key)))
-            is_dense = about.get("store_array_data_equal_to_fill_value") and not about.get(
-                "use_zarr3"
-            )
+            cell = array.chunk_layout.write_chunk.shape or ()
+            chunks = math.prod(-(-size // step) for size, step in zip(kind.shape, cell))
+            is_dense = about.get("store_array_data_equal_to_fill_value")
             if is_dense and len(array.kvstore.list().result()) <= chunks:
                 problems.add(f"Some files of {key} are missing from {path}. Copy it again.", [key])
             else:

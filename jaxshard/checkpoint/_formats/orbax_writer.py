@@ -1,5 +1,6 @@
 """Writes Orbax checkpoints. Orbax would delete the old one first, so this writes beside it."""
 
+import re
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -10,26 +11,36 @@ import jax
 from .orbax_reader import METADATA
 from .store import library
 
+_OWN_NAMES = re.compile(
+    r"_[A-Z_]+|_sharding|_strings\.json|array_metadatas|commit_success\.txt|checkpoint"
+    r"|d|manifest\.ocdbt|ocdbt\.process_\w+|descriptor|\.DS_Store"
+)
 _CHUNK_BYTES = 2**22
 """A chunk is read whole, so a smaller one lets another mesh read less."""
 
 
 def set_aside(path: Path) -> Path:
     """Where the old checkpoint is, between the two renames that replace it."""
-    return path.with_name(f"{path.name}.previous")
+    return path.parent / f".{path.name}.previous"
 
 
 def check_replaceable(path: Path) -> None:
-    for folder in (path, set_aside(path)):
-        if (
-            folder.exists()
-            and (not folder.is_dir() or any(folder.iterdir()))
-            and not (folder / METADATA).exists()
-        ):
-            raise FileExistsError(
-                f"{folder} exists and is not an Orbax checkpoint, so it is left as it is. "
-                "Save under a new name; for safetensors, one that ends in .safetensors."
-            )
+    if not path.exists() or (path.is_dir() and not any(path.iterdir())):
+        return
+    if not (path / METADATA).exists():
+        raise FileExistsError(
+            f"{path} exists and is not an Orbax checkpoint, so it is left as it is. Save under a "
+            "new name; for safetensors, one that ends in .safetensors."
+        )
+    if foreign := sorted(entry.name for entry in path.iterdir() if not _is_orbaxs(entry)):
+        raise FileExistsError(
+            f"Replacing {path} would delete {', '.join(foreign)}. Move that out, or save elsewhere."
+        )
+
+
+def _is_orbaxs(entry: Path) -> bool:
+    is_array = any((entry / name).exists() for name in (".zarray", "zarr.json"))
+    return is_array or bool(_OWN_NAMES.fullmatch(entry.name))
 
 
 def write_orbax(

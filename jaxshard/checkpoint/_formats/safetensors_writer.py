@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -15,7 +16,14 @@ from .store import library
 
 INDEX_SUFFIX = ".safetensors.index.json"
 
+PART_NAME = re.compile(r"-\d+-of-\d+\.safetensors$")
+
 Arrays = Mapping[str, np.ndarray]
+
+
+def indexed_files(folder: Path) -> set[str]:
+    indexes = folder.glob(f"*{INDEX_SUFFIX}")
+    return {name for index in indexes for name in read_index(index, Problems())}
 
 
 def write_file(path: Path, arrays: Arrays, metadata: Mapping[str, str]) -> None:
@@ -36,11 +44,11 @@ def write_file(path: Path, arrays: Arrays, metadata: Mapping[str, str]) -> None:
 def write_indexed(
     path: Path, files: Iterable[Arrays], count: int, metadata: Mapping[str, str]
 ) -> None:
-    """The new files take names that the old index does not use."""
+    """The new files take names that are free, and the old ones go if no index needs them."""
     earlier = read_index(path, Problems()) if path.exists() else {}
     stem = path.name.removesuffix(INDEX_SUFFIX)
     names = [f"{stem}-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
-    if not earlier.keys().isdisjoint(names):
+    if any((path.parent / name).exists() for name in names):
         tag = secrets.token_hex(4)
         names = [f"{stem}-{tag}{name.removeprefix(stem)}" for name in names]
     weight_map, total = dict[str, str](), 0
@@ -57,5 +65,6 @@ def write_indexed(
         for name in names:
             (path.parent / name).unlink(missing_ok=True)
         raise
-    for name in (name for name in earlier if name.startswith(f"{stem}-")):
+    needed = indexed_files(path.parent)
+    for name in (name for name in earlier if PART_NAME.search(name) and name not in needed):
         (path.parent / name).unlink(missing_ok=True)

@@ -16,12 +16,15 @@ from .pieces import Cast
 from .tensors import Part, Rewritten, Tensor
 
 _SUFFIXES = ".moment1_0", ".moment2_0", ".w_0"
-_LONGEST_ROOT = 2
+_LONGEST_ROOT = 3
 """The parts of a key, such as `state.params`, that may stand before the tree of weights."""
+_FIELDS = "mu|nu|nu_max|trace|ema|acc_grads|sum_of_squares|e_g|e_x|z"
 _IN_STATE = re.compile(
-    r"(^|[._])opt(imi[sz]er)?(_?states?)?\."  # under a name such as opt_state
-    r"|(^|\.)\d+\.(trace|ema|sum_of_squares|e_g|e_x)\."  # in a chain, with no count beside it
+    r"(^|[._])(opt_?states?|optimi[sz]er(_?states?)?)\."
+    rf"|(^\d+|(^|\.)opt)\.(.*\.)?({_FIELDS})\."
 )
+_IF_COUNTED = re.compile(rf"(^|\.)({_FIELDS}|m|n|v)\.$")
+"""Names that weights have too. They are Optax's only if its `count` stands beside them."""
 
 
 class Kinship(NamedTuple):
@@ -67,7 +70,9 @@ class Follower:
 
     def _holds_state(self, prefix: str) -> bool:
         counter = prefix[: prefix.rfind(".", 0, -1) + 1] + "count"
-        return counter in self._keys or bool(_IN_STATE.search(prefix))
+        return bool(
+            _IN_STATE.search(prefix) or (counter in self._keys and _IF_COUNTED.search(prefix))
+        )
 
 
 def followed(

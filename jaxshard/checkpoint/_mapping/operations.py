@@ -48,7 +48,9 @@ def checked_axis(axis: int, rank: int) -> int:
 def _rearranged(operation: Operation, inputs: list[Tensor], count: int) -> list[Tensor]:
     first, rank = inputs[0], len(inputs[0].shape)
     if len(inputs) > 1 and count > 1:
-        raise Refusal(f"{len(inputs)} names cannot map to {count}. Go through a temporary.")
+        raise Refusal(
+            f"{len(inputs)} names cannot map to {count}. For each, write $LAYER_ID for *."
+        )
     match operation:
         case Join(_, None) if len(inputs) == count:
             return inputs

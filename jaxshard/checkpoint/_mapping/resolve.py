@@ -1,5 +1,6 @@
 """Finds the tensor for each destination, forwards or in reverse."""
 
+import difflib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -27,7 +28,23 @@ def forwards(
     statements: Sequence[Statement], sources: Types, wanted: Types, problems: Problems
 ) -> Resolution:
     scope = Scope(sources, wanted, problems, is_backwards=False).run(statements)
+    _check_spelling(scope, wanted, problems)
     return _destinations(scope, sources, wanted, problems, may_lack=False)
+
+
+def _check_spelling(scope: Scope, wanted: Types, problems: Problems) -> None:
+    """`w^T -> W` would otherwise leave `w` to be loaded as it is."""
+    read = {name.text for statement in scope.applied for name in statement.inputs}
+    for statement in (s for s in scope.applied if len(s.inputs) == len(s.outputs) == 1):
+        old, new = statement.inputs[0].text, statement.outputs[0].text
+        is_idle = new not in wanted and new not in read
+        if (
+            is_idle
+            and old in wanted
+            and old not in scope.written
+            and difflib.get_close_matches(new.lower(), [old.lower()], cutoff=0.8)
+        ):
+            problems.add(f"{statement.place}: {new} is no destination. Did you mean {old}?")
 
 
 @collector_paused()

@@ -134,9 +134,11 @@ class Scope:
 
     def _write(self, name: str, tensor: Tensor, place: str) -> None:
         earlier = self.tensors.get(name) if self._is_backwards else None
-        self.tensors[name] = (
-            tensor.over(earlier) if earlier and earlier.type == tensor.type else tensor
-        )
+        if earlier and earlier.type == tensor.type:
+            # The tree's own array of this name comes first, and then the first statement's.
+            is_own = isinstance(earlier, Source) and earlier.key == name
+            tensor = earlier if is_own else tensor.over(earlier)
+        self.tensors[name] = tensor
         self.written[name] = place
         self._names.add(name)
 

@@ -10,7 +10,7 @@ import json
 import os
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from .._problems import Problems
@@ -21,6 +21,7 @@ from .tokens import ParseError, Token, statements_in
 
 Rules = str | os.PathLike[str] | Iterable[str] | None
 
+_FILE_NAME = re.compile(r"[\w/\\:.~]+\.\w+")
 _CLOSING = {"[": "]", "(": ")"}
 
 
@@ -40,10 +41,12 @@ def _lines(rules: Rules, problems: Problems) -> Iterator[tuple[str, str]]:
     prefix, texts = "", [rules] if isinstance(rules, str) else rules or []
     if isinstance(texts, os.PathLike):
         prefix, texts = f"{os.fspath(texts)}, ", [_read(Path(texts), problems)]
-    elif isinstance(rules, str) and "->" not in rules and os.path.isfile(rules):
+    elif isinstance(rules, str) and (_FILE_NAME.fullmatch(rules) or os.path.isfile(rules)):
         raise TypeError(
             f"rules={rules!r} is taken as statements. For a file, pass Path({rules!r})."
         )
+    elif isinstance(rules, Mapping):
+        raise TypeError("rules is a dict. Give statements, such as ['old -> new'].")
     lines = itertools.chain.from_iterable(map(_split, texts))
     return ((f"{prefix}line {number}", line) for number, line in enumerate(lines, 1))
 

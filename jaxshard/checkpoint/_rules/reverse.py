@@ -35,6 +35,8 @@ def _inverse(operation: Operation, inputs: list[Type]) -> Operation:
         case Stack(axis, is_undone):
             return Stack(axis, not is_undone)
         case Transpose(axes):
+            if sorted(axis + len(axes) * (axis < 0) for axis in axes) != list(range(len(axes))):
+                raise Refusal(f"{list(axes)} is not a permutation.")
             return Transpose(tuple(sorted(range(len(axes)), key=lambda i: axes[i] % len(axes))))
         case Refold(shape, source_shape):
             if (original := inputs[0].shape if inputs else source_shape) is None:

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from ..._errors import warn
 from ..._executor.transfers import is_key, on_host
 from .._formats.detect import open_store
 from .._formats.safetensors_reader import DTYPES
@@ -16,7 +17,8 @@ from .._mapping.boxes import view, volume, whole
 from .._mapping.resolve import backwards
 from .._problems import Problems
 from .._rules.parse import Rules, parse_rules
-from .._rules.statements import Type
+from .._rules.patterns import skeleton
+from .._rules.statements import Statement, Type
 from .reading import Delivery, blank, deliver
 from .trees import is_array
 
@@ -48,7 +50,37 @@ class Export:
             problems.add(
                 f"Nothing in the tree maps to a key of {like}. Give the rules that loaded it."
             )
+        if "__metadata__" in self._tensors:
+            problems.add("safetensors keeps the key __metadata__ for itself. Rename it.")
         problems.raise_any()
+        self._warn_if_stale(statements, types, like)
+
+    def _warn_if_stale(
+        self, statements: Sequence[Statement], types: Mapping[str, Type], like: object
+    ) -> None:
+        """A misspelt name would leave the old weights in the place of the new."""
+        sources = {key: {part.key for part in own} for key, own in self._parts.items()}
+        used = set().union(*sources.values())
+        stated = {
+            skeleton(name.text)
+            for s in statements
+            if not (s.inputs and s.outputs)
+            for name in (*s.inputs, *s.outputs)
+        }
+        kept = [
+            key for key, own in sources.items() if own == {None} and skeleton(key) not in stated
+        ]
+        unsaved = [
+            key
+            for key in types
+            if key not in used and types[key].shape and skeleton(key) not in stated
+        ]
+        if kept and unsaved:
+            warn(
+                f"{len(kept)} keys, such as {kept[0]}, keep their values from {like}, while "
+                f"{len(unsaved)} of the tree, such as {unsaved[0]}, are not saved. If that is "
+                f"meant, write '{kept[0]} -> _'."
+            )
 
     def groups(self, most_bytes: float) -> list[list[str]]:
         """The keys of each file. Those of one source stay together, so that few need fetching."""

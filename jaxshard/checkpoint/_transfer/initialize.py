@@ -1,5 +1,7 @@
 """Runs an init function so that its arrays are born sharded."""
 
+import contextlib
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -7,12 +9,14 @@ from typing import Any
 
 import jax
 from jax.extend.core import jaxpr_as_fun
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from ..._compiled.memory import fullest_buffers
 from ..._compiled.module import Module
 from ..._errors import warn
 from ..._executor.staged import StagedArray, StagedSharding
-from ..._executor.transfers import absent, as_keys, is_key
+from ..._executor.transfers import absent, as_keys, is_key, on_host
+from ..._runtime.calls import abstract as unsharded_type
 from ..._units import format_bytes
 from .stages import Stages
 from .trees import abstract, flatten, is_array, shardings_of
@@ -26,38 +30,53 @@ def initialize(function: Callable[..., Any], shardings: Any, /, *args: Any, **kw
     Args:
         function: Makes a pytree, such as parameters and optimizer state, with JAX.
         shardings: Such as `plan.in_shardings[:2]`, of a pipeline too. One may stand for a subtree.
-        *args: Small values, such as a PRNG key, that are equal in all processes.
+        *args: Such as a PRNG key, or the weights for an optimizer's init. As under `jax.jit`,
+            changes to them are not kept.
     """
+    tree: Any
+    given, tree = jax.tree.flatten((args, kwargs))
+    arrays = {i: x for i, x in enumerate(given) if isinstance(x, jax.Array | StagedArray)}
     seen: list[Any] = []
 
-    def traced() -> list[Any]:
+    def traced(*inputs: Any) -> list[Any]:
+        own = dict(zip(arrays, inputs))
+        args, kwargs = tree.unflatten(own.get(i, leaf) for i, leaf in enumerate(given))
         seen.extend(flatten(function(*args, **kwargs)))
         return [leaf for leaf in seen[1] if is_array(leaf)]
 
-    with jax.set_mesh(None):
-        jaxpr, (keys, leaves, structure) = jax.make_jaxpr(traced)(), seen
-        names = [key for key, leaf in zip(keys, leaves) if is_array(leaf)]
-        targets = shardings_of(names, jaxpr.out_avals, shardings)
-        for kind, target in zip(jaxpr.out_avals, targets):
-            abstract(kind, target)  # This checks that they suit each other.
-        made = _Maker(jaxpr, targets).arrays()
+    jaxpr = jax.make_jaxpr(traced)(*map(unsharded_type, arrays.values()))
+    keys, leaves, structure = seen
+    targets = shardings_of(
+        [k for k, x in zip(keys, leaves) if is_array(x)], jaxpr.out_avals, shardings
+    )
+    for kind, target in zip(jaxpr.out_avals, targets):
+        abstract(kind, target)  # This checks that they suit each other.
+    maker = _Maker(jaxpr, list(arrays.values()), targets)
+    with jax.set_mesh(None) if maker.has_stages else contextlib.nullcontext():
+        made = maker.arrays()
     return structure.unflatten(next(made) if is_array(leaf) else leaf for leaf in leaves)
 
 
 class _Maker:
     """One program runs on each set of devices, and the compiler drops what it does not return."""
 
-    def __init__(self, jaxpr: Any, targets: Sequence[Any]) -> None:
-        self._make, self._kinds, self._targets = jaxpr_as_fun(jaxpr), jaxpr.out_avals, targets
+    def __init__(self, closed: Any, inputs: Sequence[Any], targets: Sequence[Any]) -> None:
+        self._kinds, self._targets, self._groups = closed.out_avals, targets, defaultdict(list)
+        for position, target in enumerate(targets):
+            place = None if isinstance(target, StagedSharding) else getattr(target, "mesh", target)
+            self._groups[place].append(position)
+        self.has_stages = len(self._groups) > 1 or None in self._groups
+        # An optimizer's init takes the weights, but only for their shapes.
+        jaxpr, is_read = dce_jaxpr(closed.jaxpr, [True] * len(targets))
+        self._make = jaxpr_as_fun(closed.replace(jaxpr=jaxpr))
+        self._inputs = [
+            on_host(x) if self.has_stages or isinstance(x, StagedArray) else x
+            for x in itertools.compress(inputs, is_read)
+        ]
 
     def arrays(self) -> Any:
-        groups = defaultdict(list)
-        for position, target in enumerate(self._targets):
-            groups[
-                None if isinstance(target, StagedSharding) else getattr(target, "mesh", target)
-            ].append(position)
         made: dict[int, Any] = {}
-        for place, positions in groups.items():
+        for place, positions in self._groups.items():
             made.update(zip(positions, (self._staged if place is None else self._plain)(positions)))
         return (made[position] for position in sorted(made))
 
@@ -90,7 +109,11 @@ class _Maker:
         ]
 
     def _run(self, select: Callable[[list[Any]], Any], shardings: Any, split: list[int]) -> Any:
-        compiled = jax.jit(lambda: select(self._make()), out_shardings=shardings).lower().compile()
+        compiled = (
+            jax.jit(lambda *xs: select(self._make(*xs)), out_shardings=shardings)
+            .lower(*self._inputs)
+            .compile()
+        )
         sizes = [math.prod(kind.shape) * kind.dtype.itemsize for kind in self._kinds]
         whole = max((sizes[i] for i in split), default=0)
         results = max((sizes[i] for i, t in enumerate(self._targets) if i not in split), default=0)
@@ -102,4 +125,4 @@ class _Maker:
                 f"The compiler cannot shard {largest.name} at {largest.source}, so "
                 f"initialising holds {format_bytes(largest.bytes)} of it on each device."
             )
-        return compiled()
+        return compiled(*self._inputs)

@@ -106,19 +106,18 @@ def _assembled(demand: Demand, buffers: list[np.ndarray]) -> Any:
         has_source = any(part.key is not None for part in tensor.parts(whole(tensor.shape)))
         if not has_source:
             return template
-    if demand.sharding is None:
+    if not isinstance(template, jax.Array | jax.ShapeDtypeStruct):
         return buffers[0] if isinstance(template, np.ndarray) else type(template)(buffers[0][()])
-    pairs = [
-        (data, device) for data, block in zip(buffers, demand.blocks) for device in block.devices
-    ]
-    places = [
-        SingleDeviceSharding(device, memory_kind=demand.sharding.memory_kind) for _, device in pairs
-    ]
-    shards = jax.device_put([data for data, _ in pairs], places)
-    dtype = jax.dtypes.canonicalize_dtype(tensor.dtype)
-    array = jax.make_array_from_single_device_arrays(
-        tensor.shape, demand.sharding, shards, dtype=dtype
-    )
+    if (sharding := demand.sharding) is None:
+        array = jax.device_put(buffers[0])
+    else:
+        data = [buffer for buffer, block in zip(buffers, demand.blocks) for _ in block.devices]
+        devices = (device for block in demand.blocks for device in block.devices)
+        places = [SingleDeviceSharding(d, memory_kind=sharding.memory_kind) for d in devices]
+        shards = jax.device_put(data, places)
+        array = jax.make_array_from_single_device_arrays(
+            tensor.shape, sharding, shards, dtype=tensor.dtype
+        )
     return as_keys(array, template.dtype) if is_key(template) else array
 
 

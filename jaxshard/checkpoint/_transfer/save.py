@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -50,13 +51,17 @@ def save(
     for key, leaf in zip(keys, leaves):
         if isinstance(getattr(leaf, "pieces", [leaf])[0], jax.ShapeDtypeStruct):
             raise TypeError(f"{key} is a ShapeDtypeStruct, and has no values to save.")
-    if not types:
-        raise ValueError("The tree has no arrays to save.")
+    if not all(isinstance(text, str) for pair in (metadata or {}).items() for text in pair):
+        raise TypeError(f"metadata={metadata!r} must map text to text.")
     if not target.name.endswith((".safetensors", INDEX_SUFFIX)):
         if rules is not None or like is not None or metadata is not None:
             raise ValueError(
                 f"rules=, like= and metadata= are for safetensors, and "
                 f"{target} does not end in .safetensors."
+            )
+        if re.fullmatch(r"\.(safe_?tensors?|np[yz]|pth?|bin|json|h5|pkl)", target.suffix.lower()):
+            raise ValueError(
+                f"{target} would be an Orbax folder. For a file, end it in .safetensors."
             )
         check_replaceable(target)
         stages = Stages(getattr(leaf, "sharding", None) for leaf in leaves)
@@ -94,6 +99,8 @@ def save(
 
 
 def _for_orbax(leaf: Any, stages: Stages) -> Any:
+    if isinstance(leaf, np.generic | complex):
+        return np.asarray(leaf)
     if not is_array(leaf):
         return leaf if isinstance(leaf, str | bool | int | float) else None
     if not leaf.size:

@@ -35,7 +35,9 @@ class Stages:
         pieces = (
             piece for sharding in shardings for piece in getattr(sharding, "pieces", [sharding])
         )
-        meshes = dict.fromkeys(piece.mesh for piece in pieces if isinstance(piece, NamedSharding))
+        named = dict.fromkeys(piece.mesh for piece in pieces if isinstance(piece, NamedSharding))
+        # A larger mesh is that of some array which is not the pipeline's.
+        meshes = (mesh for mesh in named if mesh.size == min(other.size for other in named))
         self._meshes: list[Any] = sorted(meshes, key=lambda mesh: mesh.device_ids.min())
 
     @functools.cached_property

@@ -41,7 +41,7 @@ def is_array(leaf: Any) -> bool:
 
 def stored_types(keys: Sequence[str], leaves: Sequence[Any]) -> dict[str, Type]:
     """Arrays and numbers are stored; PRNG keys as their data. Anything else stays as it is."""
-    if keys == [""]:
+    if keys == [""] and is_array(leaves[0]):
         raise TypeError("A checkpoint names its arrays. Put this one in a dict.")
     types = {}
     for key, leaf in zip(keys, leaves):
@@ -51,6 +51,10 @@ def stored_types(keys: Sequence[str], leaves: Sequence[Any]) -> dict[str, Type]:
             leaf = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(leaf.shape, leaf.dtype))
         if is_array(leaf):
             types[key] = Type(tuple(leaf.shape), np.dtype(leaf.dtype))
+    if not types:
+        raise TypeError(
+            "The tree holds no arrays. Give a pytree of them; for load, see abstract()."
+        )
     return types
 
 
@@ -68,7 +72,20 @@ def shardings_of(keys: Sequence[str], leaves: Sequence[Any], shardings: Any) -> 
             f"{next(iter(given), None)}, must have the structure of the tree, or of its top."
         )
 
-    return [lookup(key) if is_array(leaf) else None for key, leaf in zip(keys, leaves)]
+    found = [lookup(key) if is_array(leaf) else None for key, leaf in zip(keys, leaves)]
+    for key, leaf, sharding in zip(keys, leaves, found):
+        if isinstance(sharding, NamedSharding) and (problem := misfit(key, leaf.shape, sharding)):
+            raise ValueError(problem)
+    return found
+
+
+def misfit(key: str, shape: tuple[int, ...], sharding: Sharding) -> str | None:
+    try:
+        sharding.shard_shape(shape)
+    except (ValueError, IndexError):  # The second is for a spec that is too long.
+        spec = getattr(sharding, "spec", sharding)
+        return f"{key}, of shape {shape}, cannot be split evenly as {spec}."
+    return None
 
 
 def _checked(sharding: Any, key: str) -> Any:
@@ -76,16 +93,19 @@ def _checked(sharding: Any, key: str) -> Any:
         raise TypeError(
             f"The sharding of {key} is {sharding!r}, and not one such as a NamedSharding."
         )
-    check_is_present(sharding, key)
-    return sharding
+    return present(sharding, key)
 
 
-def check_is_present(sharding: Any, key: str) -> None:
+def present(sharding: Any, key: str) -> Any:
+    """An abstract mesh, as from `jax.eval_shape`, stands for the one that is set."""
     first = sharding.pieces[0] if isinstance(sharding, StagedSharding) else sharding
-    if isinstance(first, NamedSharding) and not isinstance(first.mesh, Mesh):
-        raise PlanError(
-            f"The sharding of {key} is for a machine that is not present. Plan on its devices."
-        )
+    if not isinstance(first, NamedSharding) or isinstance(first.mesh, Mesh):
+        return sharding
+    if first is sharding and first.mesh == (mesh := jax.sharding.get_mesh()).abstract_mesh:
+        return None if mesh.empty else first.update(mesh=mesh)
+    raise PlanError(
+        f"The sharding of {key} is for a machine that is not present. Plan on its devices."
+    )
 
 
 def _abstract(leaf: Any, sharding: Any) -> Any:
