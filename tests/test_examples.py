@@ -10,6 +10,8 @@ from jaxshard import checkpoint
 
 from .support import ROOT, run_python
 
+pytestmark = pytest.mark.examples
+
 
 @pytest.mark.parametrize(
     "name", ["transformer.py", *sorted(p.name for p in ROOT.glob("examples/with_*"))]
