@@ -290,7 +290,7 @@ def awkward(params, power, x):
 
 def test_exported_source_runs_without_jaxshard(tmp_path):
     name, w, x = '"""\n\\import os # é $x', normal(32, 32), normal(256, 32)
-    grid = jax.sharding.Mesh(np.array(jax.devices())[::-1].reshape(2, 4), ("it's", "y"))
+    grid = jax.sharding.Mesh(np.array(jax.devices())[::-1].reshape(2, 4), ("two words", "y"))
     function = jaxshard.autoshard(awkward, static_argnums=1, hardware=FRUGAL, mesh=grid)
     want, source = function({name: w}, 3, x), function.plan({name: w}, 3, x).to_python()
     (tmp_path / "exported.py").write_text(source)

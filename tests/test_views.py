@@ -55,7 +55,8 @@ def two_layers(up, down, x):
 
 
 def experts(up, down, x):
-    return jnp.einsum("bsef,efd->bsed", jnp.tanh(jnp.einsum("bsed,edf->bsef", x, up)), down).sum(-1)
+    y = jnp.einsum("bsef,efd->bsed", jnp.tanh(jnp.einsum("bsed,edf->bsef", x, up)), down)
+    return jnp.einsum("bsed,bsed->bs", x, y)
 
 
 @pytest.mark.parametrize(
@@ -77,7 +78,7 @@ def test_the_strategy_in_words_is_that_of_the_textbook_recipe(function, specs, w
     args = shaped(*lead, 64, 2048), shaped(*lead, 2048, 64), shaped(64, 48, *lead, 64)
     if words == "FSDP over 8":  # With less data than this, the weights would stay where they are.
         args = *args[:2], shaped(4096, 48, 64)
-    out = specs[2]
+    out = P(*specs[2][:2])
     step = jaxshard.autoshard(
         function, mesh=mesh(4, 2), hardware=FRUGAL, in_shardings=specs, out_shardings=out
     )

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental.layout import Format
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
 from jax.tree_util import PyTreeDef
 
 from .program import Leaf
@@ -44,7 +44,11 @@ def spread(prefix: Any, tree: PyTreeDef, option: str) -> list[Any]:
 def _supported(entry: Any, option: str) -> NamedSharding | PartitionSpec | None:
     if isinstance(entry, Format) and entry.layout is None:
         entry = entry.sharding
-    if isinstance(entry, SingleDeviceSharding):
+    if (
+        isinstance(entry, Sharding)
+        and not isinstance(entry, NamedSharding)
+        and entry.num_devices == 1
+    ):
         mesh = Mesh(np.array(list(entry.device_set)), ("x",))
         return NamedSharding(mesh, PartitionSpec(), memory_kind=entry.memory_kind)
     if entry is None or isinstance(entry, NamedSharding | PartitionSpec):

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import make_single_device_sharding
 
 from ..._executor.staged import StagedArray
 from ..._executor.transfers import as_keys, is_key
@@ -113,7 +113,7 @@ def _assembled(demand: Demand, buffers: list[np.ndarray]) -> Any:
     else:
         data = [buffer for buffer, block in zip(buffers, demand.blocks) for _ in block.devices]
         devices = (device for block in demand.blocks for device in block.devices)
-        places = [SingleDeviceSharding(d, memory_kind=sharding.memory_kind) for d in devices]
+        places = [make_single_device_sharding(d, memory_kind=sharding.memory_kind) for d in devices]
         shards = jax.device_put(data, places)
         array = jax.make_array_from_single_device_arrays(
             tensor.shape, sharding, shards, dtype=tensor.dtype
