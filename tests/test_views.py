@@ -15,7 +15,7 @@ from playwright.sync_api import sync_playwright
 import jaxshard
 from jaxshard._views.folding import fold
 
-from .layered import mlp_case
+from .layered import mlp_case, stacked_case
 from .support import EAGER, FRUGAL, mesh, mlp_args, mlp_step, shaped
 
 HOSTILE = [
@@ -83,6 +83,14 @@ def test_the_strategy_in_words_is_that_of_the_textbook_recipe(function, specs, w
         function, mesh=mesh(4, 2), hardware=FRUGAL, in_shardings=specs, out_shardings=out
     )
     assert step.plan(*args).strategy == words
+
+
+def test_the_strategy_of_a_step_that_accumulates_microbatches():
+    step, (params, state, _) = stacked_case()
+    plan = jaxshard.autoshard(step, mesh=mesh(8), hardware=FRUGAL, pins={"params": P()}).plan(
+        params, state, shaped(4096, 8)
+    )
+    assert plan.strategy == "data parallel over 8"
 
 
 def test_flop_utilization_has_its_closed_form():

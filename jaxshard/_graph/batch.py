@@ -13,14 +13,14 @@ _KEPT_SHARE = 0.6
 """Training keeps the batch apart in two matmuls of three, and inference in all."""
 
 
-def batch_arguments(graph: Graph) -> list[int]:
+def batch_arguments(graph: Graph, dimensions: list[int | None]) -> list[int]:
     """The values of the arguments that have a batch dimension, and are not carried state."""
-    dimensions, carried = batch_dimensions(graph), _carried(graph)
+    carried = carried_arguments(graph)
     values = (argument.value for argument in graph.arguments if argument.copies)
     return [value for value in values if dimensions[value] is not None and value not in carried]
 
 
-def _carried(graph: Graph) -> set[int]:
+def carried_arguments(graph: Graph) -> set[int]:
     return {value for index in graph.results for value in graph.ops[index].operands[1:]}
 
 
@@ -49,7 +49,7 @@ def batch_dimensions(graph: Graph) -> list[int | None]:
     families = connected_components(adjacency, directed=False)[1].tolist()
     matmuls, members = Counter(families[node] for node in kept_by_matmuls), Counter(families)
     leading = [a.value for a in graph.arguments if graph.tensors[a.value].shape]
-    carried, total = _carried(graph), sum(op.kind is Kind.MATMUL for op in graph.ops)
+    carried, total = carried_arguments(graph), sum(op.kind is Kind.MATMUL for op in graph.ops)
 
     def merit(value: int) -> tuple[bool, int, int]:
         family = families[starts[value]]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from .._graph.batch import batch_arguments
+from .._graph.batch import batch_arguments, batch_dimensions
 from .._graph.records import Graph, Kind
 from .._machine.compilers import Compiler
 from .._solver.problem import live_bytes
@@ -70,6 +70,8 @@ class Model:
     classes: list[int]
     transfers: list[tuple[Transfer, float]]
     """For each link: its transfer, and how often that runs."""
+    batch: list[int | None]
+    """For each value, the dimension that descends from the batch."""
     demands: Demands
 
     def tied(self, record: Record) -> Record:
@@ -88,7 +90,7 @@ def build_model(graph: Graph, compiler: Compiler) -> Model:
         *scratch_buffers(graph, grouping, fusion, compiler),
     ]
     buffers = [b for b in buffers if b.place.tensor.bytes * b.scale and b.start < b.stop]
-    classes = tie(grouping, work)
+    classes, batch = tie(grouping, work), batch_dimensions(graph)
     transfers = [(_tied(classes, t), repeats) for t, repeats in _transfers(graph, grouping, fusion)]
 
     holdings: dict[Holding, int] = {}
@@ -99,12 +101,12 @@ def build_model(graph: Graph, compiler: Compiler) -> Model:
     demands = Demands(
         spaces=list(dict(zip(classes, grouping.spaces)).values()),
         work=_tied_work(classes, work),
-        batch=[_tied(classes, grouping.origins[value]) for value in batch_arguments(graph)],
+        batch=[_tied(classes, grouping.origins[value]) for value in batch_arguments(graph, batch)],
         transfers=_summed(transfers),
         holdings=list(holdings),
         lifetimes=np.array(lifetimes, dtype=np.int64).reshape(-1, 3),
     )
-    return Model(graph, grouping, fusion, buffers, classes, transfers, demands)
+    return Model(graph, grouping, fusion, buffers, classes, transfers, batch, demands)
 
 
 def _transfers(graph: Graph, grouping: Grouping, fusion: Fusion) -> list[tuple[Transfer, float]]:

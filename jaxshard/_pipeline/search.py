@@ -32,6 +32,8 @@ _TIGHTENINGS = 2
 _LEAST_TIGHTENING = 0.95
 _CHUNK_COUNTS = (2, 4)
 _FINALISTS = 3
+_FEW_CHUNKS = 16
+_CLOSE = 1.01
 _CUT_TOLERANCE = 0.002
 
 
@@ -130,8 +132,11 @@ class PipelineSearch:
             found += self._try(leader.submeshes, later[0], leader.profile.mesh, budget, limits)
         fitting = sorted((c for c in found if c.peak_bytes <= budget), key=lambda c: c.seconds)
         for place, rough in enumerate(fitting[:_FINALISTS]):
-            self._report(f"refining the cuts of {len(rough.submeshes)} stages")
             cutoff = min(c.seconds for c in fitting) if place else math.inf
+            # Many chunks are slow to refine, and their even splits leave little to gain.
+            if len(rough.line.schedule.route) > _FEW_CHUNKS and rough.seconds > _CLOSE * cutoff:
+                continue
+            self._report(f"refining the cuts of {len(rough.submeshes)} stages")
             refined = self._fitted(rough, budget, limits, cutoff) or rough
             fitting[place] = min(refined, rough, key=lambda candidate: candidate.seconds)
         return Outcome(

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from .._costs.resharding import stacks_of
-from .._graph.batch import batch_dimensions
 from .._model.groups import PARTIAL, Place
 from .._plan.notation import format_spec
 from .._units import format_seconds
@@ -27,7 +26,7 @@ def list_strategies(decisions: Decisions) -> str:
 
 def _lines(decisions: Decisions) -> Iterator[str]:
     graph, grouping = decisions.model.graph, decisions.model.grouping
-    batch, edges, regrets = batch_dimensions(graph), _edges(decisions), _regrets(decisions)
+    batch, edges, regrets = decisions.model.batch, _edges(decisions), _regrets(decisions)
     paths = {argument.value: argument.path for argument in graph.arguments}
     founders: dict[int, int] = {}
     for index, (op, member) in enumerate(zip(graph.ops, grouping.members)):

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 
-from .._graph.batch import batch_dimensions
+from .._graph.batch import carried_arguments
 from .._graph.records import Graph, Kind, Op
 from .decisions import Decisions
 
@@ -14,14 +14,19 @@ _LEAST_NAMED_SHARE = 0.2
 def parallelism(decisions: Decisions) -> tuple[str, ...]:
     """For each axis, words such as "FSDP" or "tensor parallel"."""
     graph = decisions.model.graph
-    batch = batch_dimensions(graph)
-    reader = _Reader(decisions, batch, _weight_sources(graph, batch))
+    batch = decisions.model.batch
+    fed = {value for value, dim in enumerate(batch) if dim is not None}
+    if all(fed.isdisjoint(op.operands) for op in graph.ops if op.kind is Kind.MATMUL):
+        # A split into microbatches hides the batch. It is then what the step does not carry.
+        fed = {argument.value for argument in graph.arguments} - carried_arguments(graph)
+        batch = [0] * len(batch)
+    reader = _Reader(decisions, batch, _weight_sources(graph, fed))
     return tuple(map(reader.words, decisions.outcome.mesh.names))
 
 
-def _weight_sources(graph: Graph, batch: list[int | None]) -> dict[int, int]:
+def _weight_sources(graph: Graph, fed: set[int]) -> dict[int, int]:
     """For each value that owes nothing to the batch, the largest argument that it is made from."""
-    fed = {value for value, dim in enumerate(batch) if dim is not None}
+    fed = set(fed)
     sources = {a.value: a.value for a in graph.arguments if a.value not in fed}
     for op in graph.ops:
         if not fed.isdisjoint(op.reads):

@@ -27,16 +27,20 @@ class SpanCost(NamedTuple):
 def span_cost(decisions: Decisions, span: range, runs: float = 1) -> SpanCost:
     """For one of the `runs` that the graph counts."""
     model, pricing, choices = decisions.model, decisions.pricing, decisions.choices
-    work = model.demands.work
+    work, transfers = model.demands.work, list(model.demands.transfers.items())
+    links = [
+        pair for pair in zip(model.grouping.links, model.transfers) if pair[0].uses[0][0] in span
+    ]
     if len(span) < len(model.graph.ops):
         work = model.tied_work(count_work(model.graph, model.grouping, model.fusion, span))
+        transfers = [transfer for _, transfer in links]
     compute = sum(table[choices[group]] for group, table in pricing.compute.seconds(work))
-    exposed, collectives = 0.0, list[Collective]()
-    for link, (transfer, repeats) in zip(model.grouping.links, model.transfers):
-        if link.uses[0][0] in span and repeats:
-            ends = choices[transfer.source.group], choices[transfer.target.group]
-            exposed += repeats * pricing.communication.seconds(transfer)[ends]
-            collectives += _of_link(decisions, link, repeats / runs)
+    exposed = sum(
+        repeats * pricing.communication.seconds(t)[choices[t.source.group], choices[t.target.group]]
+        for t, repeats in transfers
+        if repeats
+    )
+    collectives = [c for link, (_, n) in links if n for c in _of_link(decisions, link, n / runs)]
     for halo, repeats in work.halos.items():
         exposed += repeats * pricing.communication.halo_seconds(halo)[choices[halo.place.group]]
         collectives += _of_halo(decisions, halo, repeats / runs)
