@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ..._collector import collector_paused
 from .._problems import Problems
 from .._rules.parse import Rules, parse_rules
 from .boxes import box_of, slices, whole
@@ -26,6 +27,7 @@ class Remapping:
         CheckpointError: With every problem that was found.
     """
 
+    @collector_paused()  # Else it would scan the tables that are dropped at the end.
     def __init__(
         self,
         sources: Mapping[str, Any],

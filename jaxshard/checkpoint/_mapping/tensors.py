@@ -2,6 +2,7 @@
 
 import abc
 import bisect
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,10 @@ import numpy as np
 from .._rules.statements import Type
 from .boxes import Box, Shape, along, extents, reshaped, shifted, volume
 from .pieces import Cast, Permute, Reshape, Step
+
+
+_shared_type = functools.lru_cache(maxsize=1024)(Type)
+"""Thousands of tensors have the same few."""
 
 
 class Part(NamedTuple):
@@ -31,14 +36,14 @@ class Part(NamedTuple):
         return self._replace(target=target, steps=steps if is_idle else (*steps, step))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Tensor(abc.ABC):
     shape: Shape
     dtype: np.dtype
 
     @property
     def type(self) -> Type:
-        return Type(self.shape, self.dtype)
+        return _shared_type(self.shape, self.dtype)
 
     def parts(self, box: Box) -> Iterator[Part]:
         """They cover `box` exactly once."""
@@ -81,7 +86,7 @@ def concatenated(tensors: Sequence[Tensor], axis: int) -> Tensor:
     return tensors[0] if len(tensors) == 1 else _Concatenation(shape, dtype, tensors, axis, starts)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Source(Tensor):
     key: str
 
@@ -89,7 +94,7 @@ class Source(Tensor):
         yield Part(box, self.key, box)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Hole(Tensor):
     is_padding: bool = False
 
@@ -97,7 +102,7 @@ class Hole(Tensor):
         yield Part(box, is_padding=self.is_padding)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Rewritten(Tensor):
     inner: Tensor
     rewrite: Callable[[Part], Part]
@@ -106,7 +111,7 @@ class Rewritten(Tensor):
         return map(self.rewrite, self.inner.parts(box))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class _Slice(Tensor):
     inner: Tensor
     axis: int
@@ -117,7 +122,7 @@ class _Slice(Tensor):
             yield part._replace(target=shifted(part.target, self.axis, -self.start))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class _Concatenation(Tensor):
     inners: Sequence[Tensor]
     axis: int
@@ -135,7 +140,7 @@ class _Concatenation(Tensor):
                 yield part._replace(target=shifted(part.target, axis, starts[i]))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class _Permuted(Tensor):
     inner: Tensor
     axes: tuple[int, ...]
@@ -145,7 +150,7 @@ class _Permuted(Tensor):
             yield part.then(Permute(self.axes), tuple(part.target[axis] for axis in self.axes))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class _Reshaped(Tensor):
     inner: Tensor
 
@@ -161,7 +166,7 @@ class _Reshaped(Tensor):
                     yield from self._parts(smaller)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class _Overlay(Tensor):
     upper: Tensor
     lower: Tensor

@@ -21,7 +21,7 @@ class Name(NamedTuple):
     is_transposed: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Join:
     """Concatenates, splits or renames, by the number of names on each side."""
 
@@ -29,18 +29,18 @@ class Join:
     sizes: Shape | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Stack:
     axis: int
     is_undone: bool
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Transpose:
     axes: Shape
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Refold:
     """A reshape."""
 
@@ -48,7 +48,7 @@ class Refold:
     source_shape: Shape | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Resize:
     """Pads or trims the end of an axis."""
 
@@ -58,7 +58,7 @@ class Resize:
     grows: bool
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Fuse:
     """A fused tensor is a run of equal groups, each with its slice of every part."""
 
@@ -71,7 +71,7 @@ class Fuse:
 Operation = Join | Stack | Transpose | Refold | Resize | Fuse
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Statement:
     """No inputs is `_ -> b`, and no outputs `a -> _`."""
 
