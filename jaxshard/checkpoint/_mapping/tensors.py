@@ -14,7 +14,6 @@ from .._rules.statements import Type
 from .boxes import Box, Shape, along, extents, reshaped, shifted, volume
 from .pieces import Cast, Permute, Reshape, Step
 
-
 _shared_type = functools.lru_cache(maxsize=1024)(Type)
 """Thousands of tensors have the same few."""
 
