@@ -104,7 +104,7 @@ def _one_to_one(operation: Transpose | Refold | Resize, tensor: Tensor) -> Tenso
             if size <= length:
                 return tensor.sliced(axis, 0, size)
             return concatenated(
-                [tensor, Hole(along(shape, axis, size - length), tensor.dtype, True)], axis
+                [tensor, Hole(along(shape, axis, size - length), tensor.dtype)], axis
             )
 
 

@@ -25,7 +25,6 @@ class Part(NamedTuple):
     key: str | None = None
     source: Box = ()
     steps: tuple[Step, ...] = ()
-    is_padding: bool = False
 
     def then(self, step: Step, target: Box) -> "Part":
         steps = self.steps
@@ -95,10 +94,8 @@ class Source(Tensor):
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Hole(Tensor):
-    is_padding: bool = False
-
     def _parts(self, box: Box) -> Iterator[Part]:
-        yield Part(box, is_padding=self.is_padding)
+        yield Part(box)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
