@@ -12,6 +12,7 @@ from . import hlo, kernels
 from .network import Network, Nodes, Torus
 
 CLOCK_HZ = 1.5e9
+HOST_BYTES_PER_S = 1.6e10  # each way, between a TPU and its host
 HBM_BYTES_PER_S = {"tpu": 8.1e11, "gpu": 3.35e12}
 COMPILER_OPTIONS = {
     # Collective matmul is off for every contender: its rings of small sends are not modelled here.
@@ -27,6 +28,7 @@ COMPILER_OPTIONS = {
 _COLLECTIVES = {"all-reduce", "all-gather", "reduce-scatter", "all-to-all", "collective-permute"}
 # Work for which the compiler prints no cycle estimate is priced by the bytes that it moves.
 _PRICED_BY_BYTES = {"copy", "reshape", "transpose", "concatenate", "pad", "sort", "fusion"}
+_IN_HOST_MEMORY = "S(5)"
 _NO_ESTIMATE = 2**62  # the compiler prints the largest int64 where it has none
 
 
@@ -50,10 +52,16 @@ def score(compiled: Any, platform: str) -> Score:
     )
     seconds = _Replay(computations, network, HBM_BYTES_PER_S[platform]).run(entry)
     ms = {kind: round(s * 1e3, 3) for kind, s in seconds.items()}
-    memory = compiled.memory_analysis()
-    peak = memory.argument_size_in_bytes + memory.temp_size_in_bytes
-    peak += memory.output_size_in_bytes - memory.alias_size_in_bytes
+    peak = peak_bytes(compiled.memory_analysis(), platform)
     return Score(ms.pop("step"), ms.pop("compute", 0.0), ms, round(peak / 2**30, 3))
+
+
+def peak_bytes(memory: Any, platform: str) -> int:
+    """The TPU compiler holds its own peak to the chip's memory, and the sum overstates that.
+    The peak can count offloaded buffers, though, and the sum never does."""
+    results = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    total = memory.argument_size_in_bytes + memory.temp_size_in_bytes + results
+    return min(total, memory.peak_memory_in_bytes) if platform == "tpu" else total
 
 
 class _Replay:
@@ -71,6 +79,7 @@ class _Replay:
         body = self.computations[name]
         total: Counter[str] = Counter()
         now = network_free = 0.0
+        host_free = {True: 0.0, False: 0.0}  # to the host, and from it
         arrival: dict[str, float] = {}
         for op in body.values():
             if nested := self._nested(op):
@@ -93,6 +102,10 @@ class _Replay:
                 if chain is None and not op.opcode.endswith("-start"):
                     now = network_free
                 arrival[chain or op.name] = network_free
+            elif op.opcode.endswith("-start") and _IN_HOST_MEMORY in op.shape:
+                leaves, seconds = _host_transfer(op, body)
+                total["host"] += seconds
+                arrival[op.name] = host_free[leaves] = max(now, host_free[leaves]) + seconds
             elif op.name.startswith("async-collective-done") or op.opcode.endswith("-done"):
                 now = max(now, arrival.get(chain or op.operands[0], 0.0))
             seconds = _compute(op, body, self.hbm_bytes_per_s, moves_only=bool(found))
@@ -140,6 +153,13 @@ class _Replay:
 
 def _kind(op: hlo.Instruction) -> str:
     return op.opcode.removesuffix("-start")
+
+
+def _host_transfer(op: hlo.Instruction, body: hlo.Computation) -> tuple[bool, float]:
+    """Whether it goes to the host, and its seconds. A slice moves only its smaller side."""
+    source = op.operands[1 if op.opcode.startswith("dynamic-update-slice") else 0]
+    size = min((size for size in op.array_bytes if size > 8), default=0.0)
+    return _IN_HOST_MEMORY not in body[source].shape, size / HOST_BYTES_PER_S
 
 
 def _compute(
