@@ -15,44 +15,15 @@ import math
 import re
 import time
 
-import jax
-import jax.numpy as jnp
-
 import jaxshard
 
+from .llama_step import llama_step
 from .referee import gpu
 from .referee.score import COMPILER_OPTIONS
-from .workloads import common, llama, llama_flash
+from .workloads import llama_flash
 
 CONFIG = dataclasses.replace(llama_flash.CONFIGS["full"], batch=1, seq=2**17)
 CHIPS = 64
-OPTIMIZER = common.clipped_adamw()
-
-
-def layer(x, w):
-    w = common.cast(w, x.dtype)
-    states = llama.qkv(w, common.rms_norm(x, w["attn_norm"]), jnp.arange(x.shape[1]))
-    heads = jaxshard.dot_product_attention(*states, is_causal=True)
-    x += jnp.einsum("bshd,hde->bse", heads, w["wo"])
-    y = common.rms_norm(x, w["mlp_norm"])
-    return x + (jax.nn.silu(y @ w["w_gate"]) * (y @ w["w_up"])) @ w["w_down"], None
-
-
-def loss_fn(params, batch):
-    x = params["embedding"][batch["inputs"]].astype(CONFIG.dtype)
-    x, _ = jax.lax.scan(jax.checkpoint(layer, prevent_cse=False), x, params["layers"])
-    logits = common.rms_norm(x, params["final_norm"]) @ params["lm_head"].astype(x.dtype).T
-    return common.cross_entropy(logits, batch["targets"])
-
-
-def train_step(params, opt_state, batch):
-    loss, grads = jax.value_and_grad(loss_fn)(params, batch)
-    return *common.apply_gradients(OPTIMIZER, params, opt_state, grads), loss
-
-
-def make_args():
-    params = llama.init(CONFIG, jnp.float32)
-    return params, OPTIMIZER.init(params), common.token_batch(1, CONFIG.seq, CONFIG.vocab)
 
 
 def main() -> None:
@@ -68,8 +39,11 @@ def main() -> None:
         target = {"devices": list(devices.flat)}
         target["compiler_options"] = COMPILER_OPTIONS[options.platform]
 
-    step = jaxshard.autoshard(train_step, donate_argnums=(0, 1), **target)
-    args, start = jax.eval_shape(make_args), time.perf_counter()
+    train_step, args = llama_step(CONFIG, is_checkpointed=True)
+    step, start = (
+        jaxshard.autoshard(train_step, donate_argnums=(0, 1), **target),
+        time.perf_counter(),
+    )
     text = step.lower(*args).as_text()
     print(step.plan(*args).explain(), f"Lowered in {time.perf_counter() - start:.0f} s", sep="\n")
 

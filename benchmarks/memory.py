@@ -13,43 +13,15 @@ import sys
 import time
 
 import jax
-import jax.numpy as jnp
 
 import jaxshard
 
-from .long_context import OPTIMIZER, layer
+from .llama_step import llama_step
 from .referee import gpu
 from .referee.score import COMPILER_OPTIONS
-from .workloads import common, llama, llama_flash
+from .workloads import llama_flash
 
 GIB = 2**30
-
-
-def llama_step(layers: int, is_scanned: bool) -> tuple:
-    config = dataclasses.replace(llama_flash.CONFIGS["full"], layers=layers)
-
-    def loss_fn(params, batch):
-        x = params["embedding"][batch["inputs"]].astype(config.dtype)
-        if is_scanned:
-            x, _ = jax.lax.scan(layer, x, params["layers"])
-        for w in () if is_scanned else params["layers"]:
-            x, _ = layer(x, w)
-        logits = common.rms_norm(x, params["final_norm"]) @ params["lm_head"].astype(x.dtype).T
-        return common.cross_entropy(logits, batch["targets"])
-
-    def step(params, opt_state, batch):
-        loss, grads = jax.value_and_grad(loss_fn)(params, batch)
-        return *common.apply_gradients(OPTIMIZER, params, opt_state, grads), loss
-
-    def make_args():
-        params = llama.init(config, jnp.float32)
-        if not is_scanned:
-            stacks = params["layers"]
-            params["layers"] = [{name: stacks[name][i] for name in stacks} for i in range(layers)]
-        batch = common.token_batch(config.batch, config.seq, config.vocab)
-        return params, OPTIMIZER.init(params), batch
-
-    return step, jax.eval_shape(make_args)
 
 
 def report(name: str, step, args: tuple, budget_gib: float | None, **target) -> None:
@@ -82,7 +54,8 @@ def main(platform: str) -> None:
         (8, True, 6),
     ):
         name = f"{layers} layers, {'scanned' if is_scanned else 'unrolled'}"
-        report(name, *llama_step(layers, is_scanned), budget, **target)
+        config = dataclasses.replace(llama_flash.CONFIGS["full"], layers=layers)
+        report(name, *llama_step(config, is_scanned), budget, **target)
 
 
 if __name__ == "__main__":
