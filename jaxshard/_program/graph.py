@@ -244,9 +244,12 @@ class Op(NamedTuple):
     """What to tell the user if several devices repeat the op's work."""
 
     @property
+    def uses_matrix_unit(self) -> bool:
+        return self.kind is Kind.MATMUL or Trait.KERNEL in self.traits
+
+    @property
     def matrix_flops(self) -> float:
-        """Those of its FLOPs that run on the matrix unit."""
-        return self.flops if self.kind is Kind.MATMUL or Trait.KERNEL in self.traits else 0.0
+        return self.flops if self.uses_matrix_unit else 0.0
 
     @property
     def reads(self) -> tuple[int, ...]:

@@ -20,6 +20,7 @@ from .analysis.fusion import Fusion, fuse
 from .analysis.liveness import Buffer, Condition, live_buffers, residual_stacks
 from .analysis.memory_order import DirectRead, direct_reads
 from .analysis.overlap import hiding_flops
+from .analysis.transfers import HostTransfer, host_transfers
 from .analysis.tying import tie
 from .analysis.work import Work, count_work
 from .backends.backend import Analysed, Backend
@@ -81,6 +82,7 @@ class Model:
     grouping: Grouping
     fusion: Fusion
     direct_reads: list[DirectRead]
+    transfers: dict[int, list[HostTransfer]]
     buffers: list[Buffer]
     host_buffers: list[Buffer]
     classes: list[int]
@@ -97,7 +99,9 @@ class Model:
 
     def work_within(self, span: range) -> Work:
         """The work of the ops in `span` alone, summed over each class."""
-        work = count_work(self.graph, self.grouping, self.fusion, self.direct_reads, span)
+        work = count_work(
+            self.graph, self.grouping, self.fusion, self.direct_reads, self.transfers, span
+        )
         return _tied_work(self.classes, work)
 
 
@@ -107,8 +111,8 @@ def build_model(graph: Graph, backend: Backend) -> Model:
     fusion = fuse(
         graph, grouping.free, barriers, backend.fuses_into_matmul, backend.postpones_matmuls
     )
-    reads = list(direct_reads(graph, grouping))
-    work = count_work(graph, grouping, fusion, reads, range(len(graph.ops)))
+    reads, transfers = list(direct_reads(graph, grouping)), host_transfers(graph, grouping)
+    work = count_work(graph, grouping, fusion, reads, transfers, range(len(graph.ops)))
     buffers = live_buffers(graph, grouping, fusion, backend.overwrites_operands)
     for extra_buffers in backend.extra_buffers:
         buffers += extra_buffers(Analysed(graph, grouping, fusion, reads))
@@ -133,7 +137,17 @@ def build_model(graph: Graph, backend: Backend) -> Model:
         lifetimes=np.array(lifetimes, dtype=np.int64).reshape(-1, 3),
     )
     return Model(
-        graph, grouping, fusion, reads, buffers, host_buffers, classes, reshards, batch, totals
+        graph,
+        grouping,
+        fusion,
+        reads,
+        transfers,
+        buffers,
+        host_buffers,
+        classes,
+        reshards,
+        batch,
+        totals,
     )
 
 

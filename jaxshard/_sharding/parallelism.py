@@ -27,6 +27,10 @@ class _Operand(NamedTuple):
     value: int
 
 
+_Product = tuple[list[_Operand], list[Op]]
+"""The operands of a matmul, a kernel or a `shard_map`, and its ops that multiply."""
+
+
 class _WeightUse(NamedTuple):
     """A product of a weight and an input."""
 
@@ -43,13 +47,15 @@ def parallelism(decisions: Decisions) -> tuple[str, ...]:
     graph = decisions.model.graph
     batch = decisions.model.batch
     fed = {value for value, dim in enumerate(batch) if dim is not None}
-    multiplied = {operand.value for operands, _ in _products(graph) for operand in operands}
+    products = list(_products(graph))
+    multiplied = {operand.value for operands, _ in products for operand in operands}
     given = {argument.value for argument in graph.arguments} - carried_arguments(graph)
     single = {value for value in given if graph.tensors[value].shape[:1] == (1,)}
     # Microbatches hide the batch, as does a batch of one.
     if fed.isdisjoint(multiplied) or (single and not batch_arguments(graph, batch)):
         fed, batch = single or given, [0] * len(batch)
-    namer = _AxisNamer(decisions, batch, _weight_sources(graph, fed))
+    sources = _weight_sources(graph, fed)
+    namer = _AxisNamer(decisions, batch, sources, list(_weight_uses(graph, products, sources)))
     return tuple(map(namer.words, decisions.solved.mesh.names))
 
 
@@ -67,11 +73,13 @@ def _weight_sources(graph: Graph, fed: set[int]) -> dict[int, int]:
     return sources
 
 
-def _weight_uses(graph: Graph, weights: Collection[int]) -> Iterator[_WeightUse]:
+def _weight_uses(
+    graph: Graph, products: list[_Product], weights: Collection[int]
+) -> Iterator[_WeightUse]:
     def size(operand: _Operand) -> float:
         return graph.tensors[operand.value].bytes
 
-    for operands, ops in _products(graph):
+    for operands, ops in products:
         own = [operand for operand in operands if operand.value in weights]
         others = [operand for operand in operands if operand.value not in weights]
         if not (own and others):
@@ -88,12 +96,7 @@ def _weight_uses(graph: Graph, weights: Collection[int]) -> Iterator[_WeightUse]
         yield _WeightUse(weight, max(others, key=size), flops, stacked, is_convolution)
 
 
-def _products(graph: Graph) -> Iterator[tuple[list[_Operand], list[Op]]]:
-    """Yields the operands of each matmul, kernel or `shard_map`, and its ops that multiply."""
-
-    def multiplies(op: Op) -> bool:
-        return op.kind is Kind.MATMUL or Trait.KERNEL in op.traits
-
+def _products(graph: Graph) -> Iterator[_Product]:
     def whole_operands(index: int, op: Op) -> list[_Operand]:
         values = enumerate(op.operands[:2] if op.kind is Kind.MATMUL else op.operands)
         return [_Operand(index, i, v) for i, v in values if not graph.tensors[v].is_shard]
@@ -103,23 +106,26 @@ def _products(graph: Graph) -> Iterator[tuple[list[_Operand], list[Op]]]:
     for index, op in enumerate(graph.ops):
         if any(graph.tensors[value].is_shard for value in op.results):
             entering += whole_operands(index, op)
-            if multiplies(op):
+            if op.uses_matrix_unit:
                 inside.append(op)
         elif Trait.SHARDS in op.traits:  # The first result ends the `shard_map`.
             if inside:
                 yield entering, inside
             entering, inside = [], []
-        elif multiplies(op):
+        elif op.uses_matrix_unit:
             yield whole_operands(index, op), [op]
 
 
 class _AxisNamer:
     def __init__(
-        self, decisions: Decisions, batch: list[int | None], sources: dict[int, int]
+        self,
+        decisions: Decisions,
+        batch: list[int | None],
+        sources: dict[int, int],
+        uses: list[_WeightUse],
     ) -> None:
         self._decisions, self._graph = decisions, decisions.model.graph
-        self._batch, self._sources = batch, sources
-        self._uses = list(_weight_uses(self._graph, sources))
+        self._batch, self._sources, self._uses = batch, sources, uses
 
     def words(self, axis: str) -> str:
         flops: dict[str, float] = defaultdict(float)

@@ -52,7 +52,7 @@ class _Entry(NamedTuple):
     subset: StrategySubset = StrategySubset()
 
 
-class _Standings(NamedTuple):
+class Standings(NamedTuple):
     leader: SolvedMesh | None = None
     bound: float = math.inf
     """A lower bound on the cost, over all the meshes tried."""
@@ -72,9 +72,10 @@ class MeshSearch:
 
     def fastest(self, budget: float, limits: Limits) -> SolvedMesh:
         """The fastest plan that fits; or if none does, the leanest."""
-        if best := self.fitting(budget, limits)[0]:
-            return best
-        return (self.squeezed().fastest if self.can_squeeze else self.from_leanest)(budget, limits)
+        best, bound, _ = self.fitting(budget, limits)
+        if best is None and self.can_squeeze:
+            return self.squeezed().fastest(budget, limits)
+        return best or self.from_leanest(budget, limits, bound)
 
     @property
     def can_squeeze(self) -> bool:
@@ -85,26 +86,26 @@ class MeshSearch:
         """The search for plans that tell the compiler their budget."""
         return replace(self, has_memory_limit=True)
 
-    def fitting(self, budget: float, limits: Limits) -> tuple[SolvedMesh | None, bool]:
-        """The fastest plan that fits, if one is found; and whether the budget may slow it."""
-        standings = self._race(self._coarse_meshes(), _Standings(), budget, limits)
+    def fitting(self, budget: float, limits: Limits) -> Standings:
+        """The leader is the fastest plan that fits, if one is found."""
+        standings = self._race(self._coarse_meshes(), Standings(), budget, limits)
         if standings.leader is not None:
             standings = self._race(self._finer_meshes(standings.leader), standings, budget, limits)
             standings = self._descend(standings, budget, limits)
         best = standings.leader and _with_bound(standings.leader, standings.bound, limits)
-        return best, standings.is_pressed
+        return standings._replace(leader=best)
 
-    def from_leanest(self, budget: float, limits: Limits) -> SolvedMesh:
-        """For when `fitting` finds nothing: the leanest plan, made faster if it fits."""
+    def from_leanest(self, budget: float, limits: Limits, bound: float) -> SolvedMesh:
+        """For when `fitting` finds only a `bound`: the leanest plan, made faster if it fits."""
         best = self._leanest(limits if limits.has_fallback else replace(limits, deadline=math.inf))
         if best.solution.peak > budget:
             return best
         solution = solve(best.problem, budget, limits, start=best.solution.assignment)
         best = (
-            self._descend(_Standings(replace(best, solution=solution)), budget, limits).leader
+            self._descend(Standings(replace(best, solution=solution)), budget, limits).leader
             or best
         )
-        return _with_bound(best, best.problem.costs.floor(), limits)
+        return _with_bound(best, bound if bound < math.inf else best.problem.costs.floor(), limits)
 
     def can_beat(self, seconds: float, limits: Limits) -> bool:
         """Whether some plan would cost less than `seconds`, if memory were free."""
@@ -123,14 +124,14 @@ class MeshSearch:
         return (self._state_problem(entry, activity)[1] for entry in self._coarse_meshes())
 
     def _race(
-        self, entries: list[_Entry], standings: _Standings, budget: float, limits: Limits
-    ) -> _Standings:
+        self, entries: list[_Entry], standings: Standings, budget: float, limits: Limits
+    ) -> Standings:
         """Solves each entry in turn. One that fits and is enough faster becomes the leader."""
         leader, bound, is_pressed = standings
         for entry in entries:
             if leader is not None and limits.seconds_left() <= 0:
                 # No mesh can do much better than the bare compute of another.
-                return _Standings(leader, min(bound, leader.problem.costs.floor()), is_pressed)
+                return Standings(leader, min(bound, leader.problem.costs.floor()), is_pressed)
             limits.check_time()
             mesh_costs, problem = self._state_problem(entry, "solving for")
             if problem.least_peak() > budget:
@@ -143,9 +144,9 @@ class MeshSearch:
             is_pressed |= solution.is_pressed
             if solution.peak <= budget and solution.cost < cutoff:
                 leader = SolvedMesh(entry.mesh, mesh_costs, problem, solution)
-        return _Standings(leader, bound, is_pressed)
+        return Standings(leader, bound, is_pressed)
 
-    def _descend(self, standings: _Standings, budget: float, limits: Limits) -> _Standings:
+    def _descend(self, standings: Standings, budget: float, limits: Limits) -> Standings:
         """Solves again for each pair of axes, with the others held, until no pair gains."""
         pairs, stale = self._pairs(), 0
         for pair in pairs * _SWEEPS:

@@ -52,10 +52,10 @@ def fastest_loops(planned: Callable[[Loops, bool], Planned | None]) -> Planned:
         if (rival := better(Loops(pieces=count), best)) is best:
             break
         best = rival
-    sums, plan = repeated_sums(best.decisions), best.plan
-    is_costly = sums and sums.seconds > _WORTH_A_CHANGE * plan.step_seconds
-    if sums and is_costly and best.fits and sums.bytes < plan.memory_budget:
-        best = better(plan._loops._replace(partial_sums=sums.ways), best)
+    if best.fits and (sums := repeated_sums(best.decisions)):
+        plan = best.plan
+        if sums.seconds > _WORTH_A_CHANGE * plan.step_seconds and sums.bytes < plan.memory_budget:
+            best = better(plan._loops._replace(partial_sums=sums.ways), best)
     return best
 
 

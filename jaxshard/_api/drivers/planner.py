@@ -18,7 +18,7 @@ from jaxshard._program.stablehlo.lower import another_program, lower_unplanned, 
 from jaxshard._sharding.backends import BACKENDS
 from jaxshard._sharding.decisions import Decisions
 from jaxshard._sharding.model import Model, build_model
-from jaxshard._sharding.retention.ilp import Room
+from jaxshard._sharding.retention.ilp import Room, leanest_choice
 from jaxshard._sharding.search import MeshSearch
 from jaxshard._solver.limits import Limits
 
@@ -48,6 +48,7 @@ class Planner:
         self._program, self._loops, self._target = program, loops, target
         self._options, self._debugger = options, debugger
         self._models: dict[Retention, Model] = {}
+        self._leanest_in = functools.cache(lambda room: leanest_choice(self._residuals, room))
 
     def plan(self, budget: int, limits: Callable[[], Limits], is_fixed: bool) -> Planned:
         """The fastest plan that fits, or else the leanest. See `SingleDriver.solve_under`."""
@@ -55,7 +56,9 @@ class Planner:
         with planning(self._program.name) as report:
             search_for = functools.partial(self._search_for, report=report)
             self._models = {AS_WRITTEN: search_for(AS_WRITTEN).model}
-            search = RetentionSearch(search_for, lambda: self._residuals, room, limits())
+            search = RetentionSearch(
+                search_for, lambda: self._residuals, self._leanest_in, room, limits()
+            )
             retention, decisions = search.fastest()
             plan = plan_of_program(decisions, self._program, budget)
         if retention != AS_WRITTEN:

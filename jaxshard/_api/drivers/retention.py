@@ -21,7 +21,7 @@ from jaxshard._machine.meshes import LogicalMesh
 from jaxshard._program.annotations import Retention
 from jaxshard._program.residuals.candidates import Residuals
 from jaxshard._sharding.decisions import Decisions
-from jaxshard._sharding.retention.ilp import RetentionProblem, Room, leanest_choice
+from jaxshard._sharding.retention.ilp import RetentionProblem, Room
 from jaxshard._sharding.retention.prices import prices_of
 from jaxshard._sharding.search import MeshSearch
 from jaxshard._solver.limits import Limits, OutOfTime
@@ -53,16 +53,17 @@ class ShardedChoice(NamedTuple):
 class RetentionSearch:
     search_for: Callable[[Retention], MeshSearch]
     residuals: Callable[[], Residuals]
+    leanest_in: Callable[[Room], Retention]
     room: Room
     limits: Limits
 
     def fastest(self) -> ShardedChoice:
         """The fastest that fits; or if none does, the leanest."""
         search = self.search_for(AS_WRITTEN)
-        solved, is_pressed = search.fitting(self.room.device, self.limits)
+        solved, bound, is_pressed = search.fitting(self.room.device, self.limits)
         if solved is None:
             leanest = list(self._leanest_choices())
-            return self._fastest_from(leanest) or self._last_resort(leanest)
+            return self._fastest_from(leanest) or self._last_resort(leanest, bound)
         written = ShardedChoice(AS_WRITTEN, Decisions(search.model, solved))
         cutoff = (1 - _WORTH_A_REWRITE) * written.seconds
         optional = replace(self, limits=replace(self.limits, has_fallback=True))
@@ -77,7 +78,7 @@ class RetentionSearch:
         seen, devices = {AS_WRITTEN}, len(self.search_for(AS_WRITTEN).topology)
         for host in 0, self.room.host * devices:
             room = Room(0, host, self.room.may_recompute)
-            if room.has_choice and (choice := leanest_choice(self.residuals(), room)) not in seen:
+            if room.has_choice and (choice := self.leanest_in(room)) not in seen:
                 seen.add(choice)
                 yield choice
 
@@ -99,9 +100,9 @@ class RetentionSearch:
         problem = RetentionProblem(self.residuals(), prices)
         cutoff = problem.seconds(best.retention) - _WORTH_A_ROUND * best.seconds
         step, solved = _STEP * self.room.device, best.decisions.solved
-        yielded = (best.peak - solved.problem.least_peak()) / 2
+        yielded = float(best.peak - solved.problem.least_peak()) / 2
         has_missed = False
-        for extra in 0, yielded * (yielded > step), -step, -4 * step:
+        for extra in 0, *[yielded] * (yielded > step), -step, -4 * step:
             # Less room is worth a try only if the prices have proved wrong.
             if len(seen) > _MOST_PROGRAMS or (extra < 0 and not has_missed):
                 break
@@ -122,13 +123,14 @@ class RetentionSearch:
         self.limits.check_time()
         search = self.search_for(retention)
         search = replace(search, fixed_mesh=mesh or search.fixed_mesh)
-        solved, _ = search.fitting(self.room.device, self.limits)
+        solved = search.fitting(self.room.device, self.limits).leader
         found = solved and ShardedChoice(retention, Decisions(search.model, solved))
         return found if found and self._fits_host(found) else None
 
-    def _last_resort(self, leanest: Sequence[Retention]) -> ShardedChoice:
+    def _last_resort(self, leanest: Sequence[Retention], bound: float) -> ShardedChoice:
         """Has the compiler squeeze, or else finds the least memory. That is slow, so a choice is
-        skipped if it can neither fit nor be the leanest."""
+        skipped if it can neither fit nor be the leanest. `bound` is that of the program as written.
+        """
         if self.search_for(AS_WRITTEN).can_squeeze:
             return replace(self, search_for=lambda each: self.search_for(each).squeezed()).fastest()
         found: list[ShardedChoice] = []
@@ -136,7 +138,8 @@ class RetentionSearch:
             search = self.search_for(retention)
             least = min((each.peak for each in found), default=math.inf)
             if search.least_bytes() <= max(self.room.device, least):
-                solved = search.from_leanest(self.room.device, self.limits)
+                known = bound if retention == AS_WRITTEN else math.inf
+                solved = search.from_leanest(self.room.device, self.limits, known)
                 choice = ShardedChoice(retention, Decisions(search.model, solved))
                 found += [choice] * self._fits_host(choice)
         return min(

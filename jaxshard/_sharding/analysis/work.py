@@ -10,7 +10,7 @@ from jaxshard._program.graph import Exchange, Graph, Kind, Op, Role, Trait
 from ..groups import Grouping, Place
 from .fusion import Fusion
 from .memory_order import DirectRead, StoredOperand
-from .transfers import HostTransfer, host_transfers
+from .transfers import HostTransfer
 
 _MOVE_NOTHING = {Kind.ARGUMENT, Kind.CONSTANT, Kind.LITERAL, Kind.ALIAS, Kind.ENTER, Kind.SLOT}
 
@@ -76,7 +76,12 @@ class Work(NamedTuple):
 
 
 def count_work(
-    graph: Graph, grouping: Grouping, fusion: Fusion, direct_reads: list[DirectRead], span: range
+    graph: Graph,
+    grouping: Grouping,
+    fusion: Fusion,
+    direct_reads: list[DirectRead],
+    transfers: dict[int, list[HostTransfer]],
+    span: range,
 ) -> Work:
     """Counts the work of the ops in `span`."""
     work, unpaid_reads = Work._make(defaultdict(float) for _ in Work._fields), set(fusion.reads)
@@ -118,8 +123,8 @@ def count_work(
                 work.halos[Halo(place, factor, split.halo, op.source, split.is_manual)] += (
                     op.repeats
                 )
-    for index, transfers in host_transfers(graph, grouping).items():
-        for transfer in transfers if index in span else ():
+    for index, own in transfers.items():
+        for transfer in own if index in span else ():
             work.transfers[transfer] += graph.ops[index].repeats
     for read in direct_reads:
         if read.op in span:
