@@ -11,7 +11,7 @@ from jaxshard._api.drivers.debug import Debugger
 from jaxshard._api.drivers.driver import Job
 from jaxshard._api.drivers.single import SingleDriver
 from jaxshard._plan.from_sharding import stage_of
-from jaxshard._program.annotations import Loops, Retention
+from jaxshard._program.annotations import Retention, Rewrites
 from jaxshard._program.graph import Kind
 from jaxshard._sharding.decisions import Decisions
 from jaxshard._sharding.search import SolvedMesh
@@ -73,7 +73,7 @@ class Forced:
         call = sharded._convention.parse(args, {})
         job = Job(sharded._convention, call, sharded._options, mesh)
         self._driver = SingleDriver(job, Debugger("forced"))
-        search = self._driver._planner(Loops())._search_for(Retention(), lambda _: None)
+        search = self._driver._planner(Rewrites())._search_for(Retention(), lambda _: None)
         self._model, self._mesh = search.model, search.fixed_mesh
         self._mesh_costs, self._problem = search._state_problem(*search._coarse_meshes(), "")
 

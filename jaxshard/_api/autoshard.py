@@ -168,8 +168,8 @@ class ShardedFunction:
         call = _unstaged(call)
         # The arguments' current shardings are in the key only if the plan depends on them.
         types = list(map(jax.typeof, call.leaves))
-        memories = tuple(map(memory_kind_of, types))
-        plain_key = _key(call, list(map(abstract, call.leaves))), memories, use_local_devices
+        untyped = _key(call, list(map(abstract, call.leaves))), use_local_devices
+        plain_key = untyped, *map(memory_kind_of, types)
         typed_key = _key(call, types), _first_mesh(call), use_local_devices
         with self._lock:
             found = _lookup(self._executables, typed_key) or self._executables.get(plain_key)
@@ -177,6 +177,9 @@ class ShardedFunction:
                 found = self._planned(call, self._options, use_local_devices)
                 uses_mesh = found.program.is_explicit or found.program.is_on_arguments_devices
                 self._executables[typed_key if uses_mesh else plain_key] = found
+                if not uses_mesh:  # State that the plan puts on the host comes back from there.
+                    homes = (leaf.memory_kind for leaf in found.program.arguments)
+                    self._executables.setdefault((untyped, *homes), found)
             return found
 
     def _planned(self, call: Call, options: Options, use_local_devices: bool = False) -> Executable:
@@ -307,7 +310,8 @@ def autoshard(
             present for `.plan` to work. Default: read from the devices.
         memory_budget: Per device: bytes, or text such as "12GiB". Default: 95% of the device.
         host_memory_budget: The same, for host memory. Default: as much as the device holds.
-        offload: What may be moved to the host to fit: "activations", the default, or "none".
+        offload: What may be moved to the host to fit: "activations", the default; "all",
+            which adds state such as an optimizer's; or "none".
         check_memory: Compile while planning, and plan again with a tighter budget until the
             peak memory that the compiler reports fits.
         time_limit: Seconds for the whole search. Default: 120.

@@ -29,7 +29,7 @@ OWN_OPTIONS = (
     *("plan", "like", "carried", "pins", "ignore_pins", "offload", "host_memory_budget"),
     *_PIPELINING,
 )
-_OFFLOADS = ("activations", "none")
+_OFFLOADS = ("activations", "all", "none")
 _OTHER = ("compiler_options", "device", "backend", "keep_unused", "inline")
 
 
@@ -88,6 +88,7 @@ class Options:
             self,
             like=plan,
             pipelining=pipelining,
+            offload="all" if plan._rewrites.hosted else self.offload,
             hardware=self.hardware or plan.hardware,
             memory_budget=self.memory_budget or plan.memory_budget,
         )

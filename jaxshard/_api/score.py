@@ -128,7 +128,7 @@ def _contender(executable: SingleExecutable, compiled: jax.stages.Compiled) -> C
         plan=plan,
         step_seconds=plan.step_seconds + max(extra, 0),
         collectives=collectives,
-        peak_bytes=compiled_memory(compiled).peak,
+        peak_bytes=compiled_memory(compiled, executable.target.backend).peak,
         buffers=tuple(sorted(buffers, key=lambda buffer: -buffer.bytes)),
     )
 

@@ -28,7 +28,7 @@ def does_not_fit(leanest: Plan, minimum: int, remedies: Sequence[str] = ()) -> M
     devices = sum(each._mesh.device_count for each in leanest.stages)
     where = ""
     advice = ["Raise memory_budget", "add devices", *remedies]
-    if sum(array.bytes_per_device for array in stage.arguments) < budget:
+    if stage._argument_bytes < budget:
         advice += ["shrink the batch", "split it into more microbatches"]
     if leanest.pipeline is not None:
         where = f" on stage {leanest.stages.index(stage)} of {len(leanest.stages)}"

@@ -23,8 +23,8 @@ def check_plan(plan: PlanRecord) -> None:
         raise ValueError("its stage lacks 'annotations'")
     if unknown := {layer.recompute for layer in plan.layers} - {*OPTIONS}:
         raise ValueError(f"it has the recompute option {unknown.pop()!r}")
-    if min(plan._loops) < 1:
-        raise ValueError("its loops have no pieces, or no partial sums")
+    if min(plan._rewrites.pieces, plan._rewrites.partial_sums) < 1:
+        raise ValueError("its rewrites have no pieces, or no partial sums")
     _check_meshes(plan)
     _check_specs(plan)
     if plan.pipeline is not None:

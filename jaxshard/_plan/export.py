@@ -119,15 +119,19 @@ def _losses(plan: PlanRecord) -> Iterator[str]:
         yield "The order in memory of arrays that are updated in place. XLA may copy them."
     if count := sum(layer.recompute != "none" for layer in plan.layers):
         yield f"The recomputation of {count} layers. Wrap them in jax.checkpoint."
-    for residuals, what in (plan.recomputed, "recomputation"), (plan.offloaded, "offloading"):
+    hosted = {array.path for array in plan.stages[0].arguments if array.is_on_host}
+    if hosted:
+        yield f"The keeping of {len(hosted)} arguments on the host. The program may not fit."
+    activations = [each for each in plan.offloaded if each.name not in hosted]
+    for residuals, what in (plan.recomputed, "recomputation"), (activations, "offloading"):
         if saved := sum(each.bytes_saved for each in residuals):
             yield (
                 f"The {what} of values that take {format_bytes(saved)} on each device. The program "
                 "may not fit. Give jax.checkpoint a policy for those that the plan lists."
             )
-    if plan._loops.pieces > 1:
+    if plan._rewrites.pieces > 1:
         yield "The computing of the largest temporary in pieces. The program may not fit."
-    if plan._loops.partial_sums > 1:
+    if plan._rewrites.partial_sums > 1:
         yield "The summing of accumulated gradients across devices once, after their loop."
     if annotations.has_memory_limit:
         yield "The compiler options that hold it to the memory budget. The program may not fit."

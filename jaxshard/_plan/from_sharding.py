@@ -91,6 +91,7 @@ def _arrays(
             dtype=str(leaf.dtype),
             layout=axes,
             bytes_per_device=decisions.shard_bytes(place),
+            is_on_host=leaf.is_on_host,
         )
 
     return tuple(map(array, leaves, places))
@@ -103,12 +104,11 @@ def _largest_buffers(decisions: Decisions) -> tuple[PlannedArray, ...]:
     peak = decisions.memory.argmax()
     starts, stops, usages = problem.lifetimes.T
     live_sizes = sizes[usages] * ((starts <= peak) & (peak < stops))
-    paths = {argument.value: argument.path for argument in model.graph.arguments}
     producers, arrays = decisions.producers, []
     for index in np.argsort(-live_sizes, kind="stable")[:LISTED_BUFFERS]:
         buffer = model.buffers[index]
         tensor = buffer.place.tensor
-        name = paths.get(buffer.value) or _maker(model.graph, producers, buffer.value)
+        name = _maker(model.graph, producers, buffer.value)
         if buffer.condition is not None or buffer.scale != 1:
             name += " (copy)"
         if live_sizes[index]:
@@ -127,8 +127,9 @@ def _largest_buffers(decisions: Decisions) -> tuple[PlannedArray, ...]:
 
 
 def _maker(graph: Graph, producers: list[int], value: int) -> str:
-    """The op that computes a value, seen through the loops that carry it or stack it."""
+    """The argument or the op that gives a value, seen through loops that carry or stack it."""
     stores = {op.operands[1]: op.operands[0] for op in graph.ops if op.kind is Kind.STORE}
+    paths = {argument.value: argument.path for argument in graph.arguments}
     stacked, is_in_loop = "", False
     while True:
         op = graph.ops[producers[value]]
@@ -139,7 +140,7 @@ def _maker(graph: Graph, producers: list[int], value: int) -> str:
         elif is_in_loop and op.kind in _RENAMES and op.operands:
             value = op.operands[0]
         else:
-            return located(stacked + op.name, op.source)
+            return stacked + (paths.get(value) or located(op.name, op.source))
 
 
 def memory_curve(bytes_in_use: np.ndarray) -> tuple[int, ...]:

@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from jaxshard._errors import PlanError
 from jaxshard._machine.hardware import Hardware
 from jaxshard._pipeline.placement import Placement
-from jaxshard._program.annotations import Annotations, Loops, Retention, RuledSplit
+from jaxshard._program.annotations import Annotations, Retention, Rewrites, RuledSplit
 from jaxshard._program.specs import AnyMesh
 from jaxshard._sharding.collectives import Collective, merged
 
@@ -56,7 +56,7 @@ class PlanRecord:
     _splits: tuple[RuledSplit, ...] = ()
     _outline_hash: str = ""
     _retention: Retention = Retention()  # noqa: RUF009  It is immutable.
-    _loops: Loops = Loops()  # noqa: RUF009
+    _rewrites: Rewrites = Rewrites()  # noqa: RUF009
 
     @property
     def mesh(self) -> AnyMesh:

@@ -1,11 +1,13 @@
 """What a plan recomputes and offloads, as records for its user."""
 
+import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
+from jaxshard._machine.hardware import Hardware
 from jaxshard._program.annotations import Retention
 from jaxshard._program.equations import dtype, shape, source_of
 from jaxshard._program.jaxprs import nested
@@ -14,6 +16,8 @@ from jaxshard._program.residuals.candidates import Candidate, Residuals
 from jaxshard._sharding.decisions import Decisions
 from jaxshard._sharding.retention.prices import prices_of
 
+from .stage import PlannedArray
+
 
 @dataclass(frozen=True, kw_only=True)
 class Residual:
@@ -21,6 +25,7 @@ class Residual:
 
     Attributes:
         name: The JAX primitive that makes them, or "carry" for the input of each trip of a scan.
+            For state that is kept on the host, the argument's path.
         source: The file and line that make them.
         array: The type of one of them, whole.
         count: How many there are, such as one for each layer.
@@ -73,4 +78,21 @@ def _merged(entries: Iterable[tuple[Candidate, float, float]]) -> tuple[Residual
         )
         for (name, source, array), (count, saved, seconds) in totals.items()
     )
+    return largest_first(records)
+
+
+def hosted_state(arrays: Iterable[PlannedArray], hardware: Hardware) -> Iterator[Residual]:
+    """The records of arguments that are kept on the host."""
+    for array in arrays:
+        yield Residual(
+            name=array.path,
+            source="",
+            array=format_type(array.dtype, array.shape),
+            count=1,
+            bytes_saved=array.bytes_per_device,
+            seconds=2 * array.bytes_per_device / (hardware.host_bandwidth or math.inf),
+        )
+
+
+def largest_first(records: Iterable[Residual]) -> tuple[Residual, ...]:
     return tuple(sorted(records, key=lambda record: (-record.bytes_saved, -record.seconds)))

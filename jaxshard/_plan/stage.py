@@ -19,6 +19,7 @@ class PlannedArray:
         path: Its place in the arguments, such as "params.layers.wq"; or the op that makes it.
         layout: Its sharding: for each dimension, the mesh axes that split it, major first.
         bytes_per_device: The size of a shard, padded as the device stores it.
+        is_on_host: Whether it is in host memory.
     """
 
     path: str
@@ -26,6 +27,7 @@ class PlannedArray:
     dtype: str
     layout: Spec
     bytes_per_device: int
+    is_on_host: bool = False
 
     @property
     def spec(self) -> PartitionSpec:
@@ -68,6 +70,10 @@ class Stage:
     _annotations: Annotations | None = field(default=None, repr=False)
     """The constraints inside the program. `None` in a pipeline, where each routine has its own."""
     _bound_mesh: AnyMesh | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def _argument_bytes(self) -> int:
+        return sum(array.bytes_per_device for array in self.arguments if not array.is_on_host)
 
     @property
     def mesh(self) -> AnyMesh:

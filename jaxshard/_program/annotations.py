@@ -49,13 +49,15 @@ class RuledSplit(NamedTuple):
     axes: tuple[tuple[str, ...], ...]
 
 
-class Loops(NamedTuple):
-    """How a program's loops are changed before it is sharded. A 1 changes nothing."""
+class Rewrites(NamedTuple):
+    """How a program is changed before it is sharded. The defaults change nothing."""
 
     pieces: int = 1
     """In how many its largest temporary is computed. See `pieces.py`."""
     partial_sums: int = 1
     """How many its accumulators hold. See `accumulation.py`."""
+    hosted: tuple[int, ...] = ()
+    """The positions of the arguments that it keeps in host memory. See `streaming.py`."""
 
 
 class Retention(NamedTuple):

@@ -19,13 +19,12 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 from .blocks import Block, Loop, Names, as_closed, read_block
-from .equations import Atom, Builder, downstream, dtype, needed, renamed, shape, size, variables
-from .threads import SHAPE_PARAMETERS, Thread, threads_to_shorten
+from .equations import Builder, downstream, dtype, needed, renamed, shape, size, variables
+from .threads import Thread, add_shortened, shortened, threads_to_shorten
 
 Stretch = dict[JaxprEqn, Thread]
 """The equations that run in pieces, in order, each with the dimension that is cut."""
 
-_SHAPE_PARAMETERS = SHAPE_PARAMETERS | {"iota": "shape"}
 _HALVES = jnp.bfloat16, jnp.float16
 _SUMS = frozenset({"dot_general", "reduce_sum"})
 
@@ -117,24 +116,20 @@ def _add_scan(builder: Builder, stretch: Stretch, wanted: Collection[Var], count
         if dim is None:
             loop.shared[piece := Var(var.aval)] = var
         else:
-            piece = Var(_shortened(var, dim, count))
+            piece = Var(shortened(var, dim, count))
             (loop.stacks[piece],) = builder.call(lambda x: _dealt(x, dim, count), var, site=site)
         return piece
 
     totals, stacked = Names(), dict[Var, int]()
     for equation, thread in stretch.items():
-        (result,), name = equation.outvars, equation.primitive.name
+        (result,) = equation.outvars
         operands = [
             pieces.get(atom) or given(atom, dim) if isinstance(atom, Var) else atom
             for atom, dim in zip(equation.invars, thread.operands)
         ]
-        kind: Any = (
-            result.aval if thread.result is None else _shortened(result, thread.result, count)
-        )
-        params = {_SHAPE_PARAMETERS[name]: kind.shape} if name in _SHAPE_PARAMETERS else {}
-        (pieces[result],) = body.append(equation, operands, [kind], **params)
+        pieces[result] = add_shortened(body, equation, operands, thread.result, count)
         if thread.result is None:
-            (start,) = builder.call(functools.partial(_wide_zeros, kind), site=equation)
+            (start,) = builder.call(functools.partial(_wide_zeros, result.aval), site=equation)
             loop.carries[total := Var(start.aval)] = start
             (totals[result],) = body.call(jnp.add, total, pieces[result], site=equation)
         elif result in wanted:
@@ -154,11 +149,6 @@ def _add_scan(builder: Builder, stretch: Stretch, wanted: Collection[Var], count
 
 def _results(equations: Collection[JaxprEqn]) -> set[Var]:
     return {var for each in equations for var in each.outvars}
-
-
-def _shortened(atom: Atom, dim: int, count: int) -> Any:
-    sizes = (length // count if at == dim else length for at, length in enumerate(shape(atom)))
-    return atom.aval.update(shape=tuple(sizes))
 
 
 def _wide_zeros(kind: Any) -> Any:

@@ -19,6 +19,8 @@ from .jaxprs import nested
 from .kernels.extract import extract_kernels
 from .specs import AnyMesh, auto_twin, mesh_context, partition_spec
 
+ON_HOST = "pinned_host"
+"""The memory kind of an array in host memory."""
 STAND_IN = "jaxshard.stand_in"
 """Marks a module that was lowered for this machine in place of an absent one."""
 
@@ -185,5 +187,5 @@ def shardings(mesh: AnyMesh, leaves: Sequence[Leaf], specs: Sequence[Spec]) -> l
 
 
 def memory_kind_of(aval: Any) -> str | None:
-    """Returns "pinned_host" for an array in host memory, and `None` for one in device memory."""
-    return "pinned_host" if getattr(aval, "memory_space", None) == jax.memory.Space.Host else None
+    """`None` for an array in device memory."""
+    return ON_HOST if getattr(aval, "memory_space", None) == jax.memory.Space.Host else None

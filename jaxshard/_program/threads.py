@@ -7,13 +7,13 @@ An op can be if the axis runs through it, as a *thread*. `x.sum(1)` of a matrix 
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import JaxprEqn
 
-from .equations import rank, shape
+from .equations import Atom, Builder, rank, shape
 
 
 class Thread(NamedTuple):
@@ -91,6 +91,22 @@ def threads_to_shorten(equation: JaxprEqn) -> Iterator[Thread]:
         windows, _, _, *batches = params["dimension_numbers"]
         rows = [axis for axis in range(rank(equation.invars[2])) if axis not in windows]
         yield from (Thread((own, index, rows[index]), own) for own, index in zip(*batches))
+
+
+def shortened(atom: Atom, dim: int | None, count: int) -> Any:
+    """The type of one of `count` pieces of `atom`, along `dim`. With `None` it is left whole."""
+    sizes = (length // count if at == dim else length for at, length in enumerate(shape(atom)))
+    return atom.aval.update(shape=tuple(sizes))
+
+
+def add_shortened(
+    builder: Builder, equation: JaxprEqn, operands: Sequence[Atom], dim: int | None, count: int
+) -> Atom:
+    """Appends `equation` on pieces of its operands, to give a piece of its result along `dim`."""
+    kind = shortened(equation.outvars[0], dim, count)
+    parameter = (SHAPE_PARAMETERS | {"iota": "shape"}).get(equation.primitive.name)
+    params = {parameter: kind.shape} if parameter else {}
+    return builder.append(equation, operands, [kind], **params)[0]
 
 
 def _aligned(equation: JaxprEqn) -> Iterator[Thread]:

@@ -7,14 +7,15 @@ from typing import NamedTuple
 
 from jaxshard._plan.from_sharding import plan_of_program
 from jaxshard._plan.plan import Plan
-from jaxshard._plan.residuals import residuals_of
-from jaxshard._program.annotations import Loops, Retention
+from jaxshard._plan.residuals import hosted_state, largest_first, residuals_of
+from jaxshard._program.annotations import Retention, Rewrites
 from jaxshard._program.compat import CHECKPOINT
 from jaxshard._program.jaxprs import nested
 from jaxshard._program.program import Program
 from jaxshard._program.residuals.candidates import Residuals, find_residuals
 from jaxshard._program.residuals.rewrite import with_retention
 from jaxshard._program.stablehlo.lower import another_program, lower_unplanned, read_graph
+from jaxshard._program.streaming import streamable
 from jaxshard._sharding.backends import BACKENDS
 from jaxshard._sharding.decisions import Decisions
 from jaxshard._sharding.model import Model, build_model
@@ -28,24 +29,38 @@ from .debug import Debugger
 from .progress import planning
 from .retention import AS_WRITTEN, RetentionSearch
 
+_WORTH_ADVICE = 0.02
+
 
 class Planned(NamedTuple):
     plan: Plan
     decisions: Decisions
     remedies: tuple[str, ...]
     """If it does not fit: what the user could do."""
+    fits_host: bool
 
     @property
     def fits(self) -> bool:
         return self.plan.peak_bytes <= self.plan.memory_budget
 
+    @property
+    def has_room_to_spare(self) -> bool:
+        """Whether it fits with nothing recomputed, offloaded or squeezed."""
+        is_squeezed = self.decisions.mesh_costs.has_memory_limit
+        return self.fits and self.plan._retention == AS_WRITTEN and not is_squeezed
+
 
 class Planner:
     def __init__(
-        self, program: Program, loops: Loops, target: Target, options: Options, debugger: Debugger
+        self,
+        program: Program,
+        rewrites: Rewrites,
+        target: Target,
+        options: Options,
+        debugger: Debugger,
     ) -> None:
-        """`loops` tells how the `program` has been changed."""
-        self._program, self._loops, self._target = program, loops, target
+        """`rewrites` tells how the `program` has been changed."""
+        self._program, self._rewrites, self._target = program, rewrites, target
         self._options, self._debugger = options, debugger
         self._models: dict[Retention, Model] = {}
         self._leanest_in = functools.cache(lambda room: leanest_choice(self._residuals, room))
@@ -65,7 +80,8 @@ class Planner:
             recomputed, offloaded = residuals_of(self._residuals, retention, decisions)
             plan = replace(plan, recomputed=recomputed, offloaded=offloaded, _retention=retention)
         remedies = tuple(self._remedies(plan, room)) if plan.peak_bytes > budget else ()
-        return Planned(_with_loops(plan, self._loops), decisions, remedies)
+        fits_host = not self._rewrites.hosted or plan.host_bytes <= self._host_budget
+        return Planned(_described(plan, self._rewrites), decisions, remedies, fits_host)
 
     def least_bytes(self) -> float:
         """A lower bound on the peak memory of any plan that keeps all its residuals."""
@@ -91,7 +107,7 @@ class Planner:
             report("lowering")
             program = self.program_for(retention, is_numbered=True)
             lowered = lower_unplanned(program, target.any_mesh(), target.platform)
-            if (retention, self._loops) == (AS_WRITTEN, Loops()):
+            if (retention, self._rewrites) == (AS_WRITTEN, Rewrites()):
                 self._debugger.dump("before.mlir", lambda: lowered.as_text(debug_info=True))
             graph = read_graph(lowered, program, self._options.is_propagated)
             report(f"analysing {len(graph.ops):,} ops")
@@ -99,12 +115,15 @@ class Planner:
         return MeshSearch(self._models[retention], target.topology, target.fixed_mesh(), report)
 
     def _room(self, budget: int) -> Room:
-        options, hardware = self._options, self._target.topology.hardware
+        options = self._options
         if options.is_propagated or not self._program.can_be_rewritten:
             return Room(budget, 0, may_recompute=False)
-        host = options.host_memory_budget or hardware.memory_bytes
-        may_offload = self._has_host and options.offload != "none"
-        return Room(budget, host if may_offload else 0, options.pipelining.recompute is None)
+        host = self._host_budget if self._has_host and options.offload != "none" else 0
+        return Room(budget, host, options.pipelining.recompute is None)
+
+    @property
+    def _host_budget(self) -> float:
+        return self._options.host_memory_budget or self._target.topology.hardware.memory_bytes
 
     @property
     def _has_host(self) -> bool:
@@ -114,22 +133,38 @@ class Planner:
     def _remedies(self, leanest: Plan, room: Room) -> Iterator[str]:
         """What this program has not yet done to save memory."""
         program, candidates = self._program, self._residuals.candidates
+        is_allowed, state = self._options.offload == "all", _has_state(program, leanest)
         if not all(program.arguments[source].donated for source in program.carried.values()):
             yield "donate the state that the function returns"
         if self._options.pipelining.recompute is not None and candidates:
             yield "leave recompute= out"
         if self._has_host and self._options.offload == "none" and candidates:
             yield "leave offload= out"
-        elif room.host and self._residuals.kept(leanest._retention):
+        elif (room.host and self._residuals.kept(leanest._retention)) or (is_allowed and state):
             yield "raise host_memory_budget"
+        if self._has_host and state and not is_allowed:
+            yield 'keep the optimizer\'s state on the host with offload="all"'
         if any(each.primitive.name == CHECKPOINT for each in nested(*program.jaxpr.jaxpr.eqns)):
             yield "delete its jax.checkpoint calls, which the planner leaves as they are"
 
 
-def _with_loops(plan: Plan, loops: Loops) -> Plan:
-    (stage,), (pieces, sums) = plan.stages, loops
+def _has_state(program: Program, plan: Plan) -> bool:
+    """Whether much of the plan's memory is state that could be on the host."""
+    arrays, updates = plan.stages[0].arguments, program.can_be_rewritten and streamable(program)
+    held = sum(arrays[position].bytes_per_device for own in updates or () for position in own)
+    return held > _WORTH_ADVICE * plan.peak_bytes
+
+
+def _described(plan: Plan, rewrites: Rewrites) -> Plan:
+    (stage,), (pieces, sums, hosted) = plan.stages, rewrites
     notes = [f"the largest temporary is computed in {pieces} pieces, by a scan"] * (pieces > 1)
     notes += [f"accumulators hold {sums} partial sums, which are added after their loop"] * (
         sums > 1
     )
-    return replace(plan, stages=(replace(stage, notes=(*stage.notes, *notes)),), _loops=loops)
+    state = hosted_state((stage.arguments[position] for position in hosted), plan.hardware)
+    return replace(
+        plan,
+        stages=(replace(stage, notes=(*stage.notes, *notes)),),
+        offloaded=largest_first([*plan.offloaded, *state]),
+        _rewrites=rewrites,
+    )

@@ -12,11 +12,12 @@ from jaxshard._errors import warn
 from jaxshard._plan.budget import default_budget, does_not_fit
 from jaxshard._plan.plan import Plan
 from jaxshard._plan.reports.strategies import list_strategies
-from jaxshard._program.annotations import Loops
+from jaxshard._program.annotations import Rewrites
 from jaxshard._program.compat import SHARDABLE_ORDERED_EFFECT, ordered_effects
 from jaxshard._program.jaxprs import has_shard_map
 from jaxshard._program.program import Program
 from jaxshard._program.stablehlo.lower import another_program
+from jaxshard._program.streaming import streamable
 from jaxshard._solver.limits import Limits
 
 from ..executables.single import SingleExecutable
@@ -25,8 +26,8 @@ from ..tracing import trace
 from . import reuse
 from .debug import Debugger
 from .driver import Job, TracedDriver
-from .loops import fastest_loops, with_loops
 from .planner import Planned, Planner
+from .rewrites import RewriteSearch, rewritten
 
 
 class SingleDriver(TracedDriver):
@@ -63,15 +64,16 @@ class SingleDriver(TracedDriver):
         budget = budget or default_budget(self.target.topology.hardware)
         limits = functools.cache(limits)
 
-        def planned(loops: Loops, has_fallback: bool) -> Planned | None:
+        def planned(rewrites: Rewrites, has_fallback: bool) -> Planned | None:
             def own() -> Limits:
                 return replace(limits(), has_fallback=has_fallback or limits().has_fallback)
 
-            planner = self._planner(loops)
+            planner = self._planner(rewrites)
             return planner.plan(budget, own, is_fixed) if planner else None
 
         may_change = not (is_fixed or self._options.is_propagated or self._program.is_explicit)
-        best = fastest_loops(planned) if may_change else planned(Loops(), False)
+        search = RewriteSearch(functools.cache(planned), self._state)
+        best = search.fastest() if may_change else planned(Rewrites(), False)
         assert best is not None
         if best.plan.peak_bytes > budget:
             raise does_not_fit(best.plan, best.plan.peak_bytes, best.remedies)
@@ -79,23 +81,27 @@ class SingleDriver(TracedDriver):
         return replace(best.plan, timed_out=limits().seconds_left() <= 0)
 
     def least_bytes(self) -> float:
-        return self._planner_for(Loops()).least_bytes()
+        return self._planner_for(Rewrites()).least_bytes()
 
     def apply(self, plan: Plan) -> SingleExecutable:
         if is_saved := self._options.plan is not None:
             reuse.check_applies(plan, self._program, self.target)
-        program = self._planner_for(plan._loops).program_for(plan._retention)
+        program = self._planner_for(plan._rewrites).program_for(plan._retention)
         return SingleExecutable(program, self._job.call, self.target, plan, is_saved)
 
-    def _planner_for(self, loops: Loops) -> Planner:
-        if (planner := self._planner(loops)) is None:
+    def _state(self) -> dict[tuple[int, ...], int]:
+        may_move = self._options.offload == "all" and self._program.can_be_rewritten
+        return streamable(self._program) if may_move else {}
+
+    def _planner_for(self, rewrites: Rewrites) -> Planner:
+        if (planner := self._planner(rewrites)) is None:
             raise another_program(self._program.name)
         return planner
 
-    def _new_planner(self, loops: Loops) -> Planner | None:
-        if (program := with_loops(self._program, loops)) is None:
+    def _new_planner(self, rewrites: Rewrites) -> Planner | None:
+        if (program := rewritten(self._program, rewrites)) is None:
             return None
-        return Planner(program, loops, self.target, self._options, self._debugger)
+        return Planner(program, rewrites, self.target, self._options, self._debugger)
 
 
 def _needs_one_device(program: Program, saved: Plan | None) -> bool:

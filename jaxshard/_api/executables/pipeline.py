@@ -21,7 +21,7 @@ from jaxshard._pipeline.run.executor import Executor
 from jaxshard._pipeline.run.instructions import list_instructions
 from jaxshard._pipeline.run.memory_timeline import memory_timeline
 from jaxshard._pipeline.run.transfers import STAGE_AXIS, send
-from jaxshard._plan.hlo.memory import CompiledMemory
+from jaxshard._plan.hlo.memory import CompiledMemory, temporary_bytes
 from jaxshard._plan.plan import Plan
 from jaxshard._program.equations import dtype, has_dtype, nbytes, shape
 from jaxshard._program.graph import Spec
@@ -111,7 +111,7 @@ class PipelineExecutable(Executable):
     def compiled_memory(self) -> CompiledMemory:
         """The peak of the live arrays plus the compiled temporaries of the running routine."""
         working = {
-            routine: analysis.temp_size_in_bytes
+            routine: temporary_bytes(analysis, self.target.backend)
             for routine, stage in self._runs
             if (compiled := self._local(routine, stage))
             and (analysis := compiled.memory_analysis())

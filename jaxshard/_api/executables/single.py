@@ -40,8 +40,7 @@ class SingleExecutable(Executable):
         if self.plan.recomputed or any(layer.recompute != "none" for layer in self.plan.layers):
             options |= backend.barrier_options
         if stage._annotations.has_memory_limit:
-            argument_bytes = sum(array.bytes_per_device for array in stage.arguments)
-            options |= backend.memory_options(self.plan.memory_budget, argument_bytes)
+            options |= backend.memory_options(self.plan.memory_budget, stage._argument_bytes)
         program = replace(program, compiler_options=options | program.compiler_options)
         specs = self._in_specs, self._out_specs
         return self._lower_with(program, self.mesh, specs, stage._annotations)
@@ -60,7 +59,12 @@ class SingleExecutable(Executable):
         yield 0, self.compiled, 1
 
     def compiled_memory(self) -> CompiledMemory:
-        return compiled_memory(self.compiled)
+        memory = compiled_memory(self.compiled, self.target.backend)
+        if self.target.backend.has_host_memory:
+            return memory
+        # This compiler has one memory, and counts the arguments that are on the host in it.
+        hosted = sum(a.bytes_per_device for a in self.plan.stages[0].arguments if a.is_on_host)
+        return memory._replace(arguments=memory.arguments - hosted)
 
     def runner(self, leaves: list[Any]) -> Callable[[list[Any]], Any]:
         return self._runner.for_arguments(leaves)

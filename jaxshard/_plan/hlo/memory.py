@@ -1,12 +1,13 @@
 """The memory of a compiled program."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxshard._program.notation import format_type
+from jaxshard._sharding.backends import Backend
 
 from .module import Computation, HloArray, HloInstruction, HloModule
 
@@ -43,12 +44,25 @@ class CompiledBuffer:
     source: str
 
 
-def compiled_memory(compiled: jax.stages.Compiled) -> CompiledMemory:
+def compiled_memory(compiled: jax.stages.Compiled, backend: Backend) -> CompiledMemory:
     memory = compiled.memory_analysis()
     if memory is None:
         raise RuntimeError("This backend does not report the memory of a compiled program.")
-    results = memory.output_size_in_bytes - memory.alias_size_in_bytes
-    return CompiledMemory(memory.argument_size_in_bytes, results + memory.temp_size_in_bytes)
+    others = _fresh_results(memory) + temporary_bytes(memory, backend)
+    return CompiledMemory(memory.argument_size_in_bytes, others)
+
+
+def temporary_bytes(memory: Any, backend: Backend) -> int:
+    """What a program takes beyond its arguments and results, by its `memory_analysis()`."""
+    if not backend.goes_by_peak:
+        return memory.temp_size_in_bytes
+    # Where offloaded buffers outweigh those on the chip, the peak is the host's.
+    beyond = memory.peak_memory_in_bytes - memory.argument_size_in_bytes - _fresh_results(memory)
+    return min(memory.temp_size_in_bytes, beyond)
+
+
+def _fresh_results(memory: Any) -> int:
+    return memory.output_size_in_bytes - memory.alias_size_in_bytes
 
 
 def fullest_buffers(module: HloModule) -> list[CompiledBuffer]:

@@ -65,7 +65,7 @@ def unplanned_seconds(
 
 def memory_differences(plan: Plan, compiled: CompiledMemory) -> Iterator[Difference]:
     fullest = max(plan.stages, key=lambda stage: stage.peak_bytes)
-    held = sum(array.bytes_per_device for array in fullest.arguments)
+    held = fullest._argument_bytes
     sides = zip(("arguments", "temporaries and results"), (held, plan.peak_bytes - held), compiled)
     for subject, ours, theirs in sides:
         if ours != theirs:

@@ -123,8 +123,8 @@ def count_work(
                 work.halos[Halo(place, factor, split.halo, op.source, split.is_manual)] += (
                     op.repeats
                 )
-    for index, own in transfers.items():
-        for transfer in own if index in span else ():
+    for index, made in transfers.items():
+        for transfer in made if index in span else ():
             work.transfers[transfer] += graph.ops[index].repeats
     for read in direct_reads:
         if read.op in span:

@@ -64,6 +64,9 @@ class Backend:
     # Memory.
     has_host_memory: bool = False
     """Whether the host's memory is other than the device's, so that offloading frees any."""
+    goes_by_peak: bool = False
+    """Whether the compiler holds its `peak_memory_in_bytes` to the device's size. The sum of
+    arguments, results and temporaries, which other backends go by, then overstates the need."""
     overwrites_operands: bool = True
     """Whether an elementwise fusion overwrites an operand that it is the last to read."""
     postpones_matmuls: int = 0

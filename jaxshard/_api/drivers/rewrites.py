@@ -1,0 +1,112 @@
+"""Tries three rewrites of a program, each only where the plan so far shows that it may pay.
+
+pieces          if the step does not fit, or fits only when squeezed (`_program/pieces.py`)
+hosted state    if it is short of memory, and `offload="all"` (`_program/streaming.py`)
+partial sums    if a loop sums gradients across devices on each trip (`_program/accumulation.py`)
+"""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+from jaxshard._program.accumulation import with_partial_sums
+from jaxshard._program.annotations import Rewrites
+from jaxshard._program.pieces import in_pieces
+from jaxshard._program.program import Program
+from jaxshard._program.streaming import with_state_on_host
+from jaxshard._sharding.repeated_sums import repeated_sums
+from jaxshard._solver.limits import OutOfTime
+
+from .planner import Planned
+
+_PIECES = 4, 16
+_MOST_OF_THE_STATE = 0.99
+"""The share of the state that is first tried on the host. The rest is many small arrays."""
+_WORTH_A_CHANGE = 0.01
+"""The share of the time, or of the memory if neither plan fits, that a change must save."""
+
+
+def rewritten(program: Program, rewrites: Rewrites) -> Program | None:
+    """Returns `None` if the program has nothing that could be so changed."""
+    if rewrites != Rewrites() and not program.can_be_rewritten:
+        return None
+    with program.tracing():
+        for change, count in (
+            (in_pieces, rewrites.pieces),
+            (with_partial_sums, rewrites.partial_sums),
+        ):
+            if count > 1:
+                if (jaxpr := change(program.jaxpr, count)) is None:
+                    return None
+                program = replace(program, jaxpr=jaxpr)
+        return with_state_on_host(program, rewrites.hosted) if rewrites.hosted else program
+
+
+@dataclass(frozen=True)
+class RewriteSearch:
+    planned: Callable[[Rewrites, bool], Planned | None]
+    """Plans the program so rewritten. It is told whether any plan has fitted already."""
+    state: Callable[[], Mapping[tuple[int, ...], int]]
+    """What may be kept on the host, as `streamable` gives it."""
+
+    def fastest(self) -> Planned:
+        """The fastest that fits, or else the leanest."""
+        best = self.planned(Rewrites(), False)
+        assert best is not None
+        return self._summed_once(self._in_pieces(self._with_state_hosted(best)))
+
+    def _with_state_hosted(self, best: Planned) -> Planned:
+        """Nothing hides the state's transfers, so it bisects for the least that has to go."""
+        if best.has_room_to_spare or not (sizes := self.state()):
+            return best
+        share = _MOST_OF_THE_STATE
+        for step in 1 / 2, 1 / 4, 1 / 8:
+            rival = self._tried(best, hosted=_largest(sizes, share))
+            best = _better(rival, best)
+            share += step if rival and rival.plan.peak_bytes > rival.plan.memory_budget else -step
+            if share > 1:
+                break
+        return best
+
+    def _in_pieces(self, best: Planned) -> Planned:
+        for count in _PIECES:
+            if best.fits and not best.decisions.mesh_costs.has_memory_limit:
+                break
+            if (rival := _better(self._tried(best, pieces=count), best)) is best:
+                break
+            best = rival
+        return best
+
+    def _summed_once(self, best: Planned) -> Planned:
+        if best.fits and (sums := repeated_sums(best.decisions)):
+            plan = best.plan
+            if (
+                sums.seconds > _WORTH_A_CHANGE * plan.step_seconds
+                and sums.bytes < plan.memory_budget
+            ):
+                return _better(self._tried(best, partial_sums=sums.ways), best)
+        return best
+
+    def _tried(self, best: Planned, **changes: object) -> Planned | None:
+        with contextlib.suppress(OutOfTime):
+            return self.planned(best.plan._rewrites._replace(**changes), best.fits)  # type: ignore[arg-type]
+        return None
+
+
+def _largest(sizes: Mapping[tuple[int, ...], int], share: float) -> tuple[int, ...]:
+    """The fewest of `sizes` that make up `share` of them."""
+    ranked = sorted(sizes, key=lambda positions: -sizes[positions])
+    before = itertools.accumulate(map(sizes.__getitem__, ranked), initial=0)
+    wanted = share * sum(sizes.values())
+    chosen = (positions for positions, total in zip(ranked, before) if total < wanted)
+    return tuple(sorted(itertools.chain(*chosen)))
+
+
+def _better(rival: Planned | None, best: Planned) -> Planned:
+    if rival is None or not rival.fits_host:
+        return best
+    if rival.fits != best.fits:
+        return rival if rival.fits else best
+    new, old = (p.plan.step_seconds if p.fits else p.plan.peak_bytes for p in (rival, best))
+    return rival if new < (1 - _WORTH_A_CHANGE) * old else best
