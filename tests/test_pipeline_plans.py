@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 from itertools import pairwise
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ from benchmarks.executor import live_bytes
 from jaxshard import MemoryBudgetError, Placement, Plan, PlanError
 
 from .layered import mlp_case, scanned_loss, stacked_case, training, transformer_case
-from .support import EAGER, as_on_cpu, assert_close, mlp_args, mlp_loss, mlp_step, shaped
+from .support import EAGER, as_on_cpu, assert_close, mlp_args, mlp_loss, mlp_step, normal, shaped
 
 TWO = {"stages": 2, "devices": jax.devices()[:2]}
 NODES = jaxshard.Hardware(
@@ -76,6 +77,38 @@ def test_the_error_names_a_stage_and_a_budget_that_works_by_recomputing():
     assert lean.peak_bytes <= caught.value.minimum_bytes < roomy.peak_bytes / 2
     assert {layer.recompute for layer in roomy.layers} == {"none"}
     assert "full" in {layer.recompute for layer in lean.layers}
+
+
+def test_layers_recompute_value_by_value_where_that_is_faster(tmp_path):
+    def loss(params, x):
+        for w in params:  # The first product is cheap to redo and large, and the second is not.
+            x = x + jnp.tanh(jnp.sin(jnp.cumsum(x @ w["up"], 0)) @ w["down"]) @ w["mix"]
+        return jnp.mean(x**2)
+
+    shapes = {"up": (8, 64), "down": (64, 32), "mix": (32, 8)}
+    params = [{k: normal(*v, seed=i) / 8 for k, v in shapes.items()} for i in range(4)]
+    step, args = jaxshard.value_and_grad(loss, microbatches=4), (params, normal(512, 8) / 8)
+    slow_matmuls = replace(EAGER, flops=1e4)
+    free = jaxshard.autoshard(step, schedule="gpipe", hardware=slow_matmuls, **TWO)
+    none, full = (free.with_options(recompute=option).plan(*args) for option in ("none", "full"))
+    lean = free.with_options(memory_budget=int(0.6 * full.peak_bytes + 0.4 * none.peak_bytes))
+    plan = lean.plan(*args)
+    assert plan.recomputed and "selective" in {layer.recompute for layer in plan.layers}
+    assert {each.source.partition(":")[0] for each in plan.recomputed} == {Path(__file__).name}
+    assert plan.step_seconds < full.step_seconds
+    plan.save(path := tmp_path / "plan.json")
+    assert_close(jaxshard.autoshard(step, plan=path, **TWO)(*args), jax.jit(step)(*args))
+
+
+def test_a_pipeline_sums_its_gradients_once_where_links_are_slow(tmp_path):
+    step, args = jaxshard.value_and_grad(mlp_loss, microbatches=8), mlp_args(2048, 16, layers=4)
+    options = {"stages": 2, "devices": jax.devices()[:4]}
+    hardware = replace(EAGER, link_bandwidth=1e4)
+    jaxshard.autoshard(step, hardware=hardware, **options).plan(*args).save(tmp_path / "plan.json")
+    sharded = jaxshard.autoshard(step, plan=tmp_path / "plan.json", **options)
+    assert_close(sharded(*args), jax.jit(step)(*args))
+    weights = sum(w.nbytes for w in args[0])
+    assert weights <= sum(sharded.verify(*args).compiled_collective_bytes.values()) < 1.5 * weights
 
 
 @pytest.mark.parametrize("stacked", [False, True], ids=["unrolled", "scanned"])

@@ -29,6 +29,7 @@ The files, in the order in which data flows:
     run/                lists the step's instructions, and executes them
 
 `search.py` drives the steps from the catalogue to the cuts, for each number of stages.
+`refine.py` then tries finer choices on the winner.
 `tasks.py` has the records of a schedule, and `placement.py` the user's own choice of a device for
 each layer.
 """

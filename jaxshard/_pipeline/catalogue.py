@@ -7,16 +7,17 @@ between them are all one shared array.
 
 import functools
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from jax.extend.core import Var
 from scipy.cluster.hierarchy import DisjointSet
 
 from jaxshard._program.graph import Graph
+from jaxshard._program.residuals.candidates import Candidates
 
 from .join import Subprogram
-from .layers.recompute import OPTIONS
+from .layers.recompute import OPTIONS, Recompute
 from .routines.differentiate import Passes
 from .routines.routine import Routine, RoutineCall
 from .routines.split import SplitStep
@@ -26,16 +27,21 @@ from .tasks import Phase
 class Variant(NamedTuple):
     """A layer's passes under one recompute option."""
 
-    recompute: str
+    recompute: Recompute
     passes: Passes
 
 
 class Catalogue:
     def __init__(
-        self, split: SplitStep, recompute: Sequence[str | None], splits_backward: bool
+        self,
+        split: SplitStep,
+        recompute: Sequence[str | None],
+        splits_backward: bool,
+        choices: Callable[[Candidates], Sequence[Recompute]] | None = None,
     ) -> None:
-        """`recompute` has each layer's option, or `None` where the search may choose."""
-        self.split, self.recompute = split, recompute
+        """`recompute` has each layer's option, or `None` where the search may choose. It then has
+        the `choices` for the layer in place of "selective", if they are given."""
+        self.split, self.recompute, self._choices = split, recompute, choices
         self.variants = [
             self._variants(layer, own, splits_backward) for layer, own in enumerate(recompute)
         ]
@@ -108,7 +114,10 @@ class Catalogue:
 
     def _variants(self, layer: int, chosen: str | None, splits: bool) -> list[Variant]:
         distinct: dict[Hashable, Variant] = {}
-        for option in OPTIONS if chosen is None else dict.fromkeys(("none", chosen)):
+        options: Iterable[Recompute] = dict.fromkeys(("none", chosen)) if chosen else OPTIONS
+        if self._choices and not chosen:
+            options = "none", *self._choices(self.split.residuals(layer)), "full"
+        for option in options:
             passes = self.split.passes(layer, option, splits)
             key = chosen and option, *(call.routine for call in passes.values())
             distinct.setdefault(key, Variant(option, passes))

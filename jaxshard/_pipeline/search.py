@@ -18,6 +18,7 @@ from jax.extend.core import Var
 from jaxshard._errors import PlanError
 from jaxshard._machine.meshes import LogicalMesh, Submeshes, Topology
 from jaxshard._program.graph import Graph, Pin
+from jaxshard._program.residuals.candidates import Candidates
 from jaxshard._solver.limits import Limits, OutOfTime
 from jaxshard._solver.tighten import Attempt, tighten
 
@@ -25,6 +26,8 @@ from .catalogue import Catalogue
 from .cuts.problem import CutProblem, Partition
 from .cuts.solve import fastest_partition, leanest_partition
 from .layer_costs import layer_costs
+from .layers.recompute import Recompute, option_of
+from .routines.retention import choices, roofline_prices
 from .routines.routine import Routine
 from .routines.split import SplitStep
 from .run.instructions import InstructionList, list_instructions
@@ -58,6 +61,8 @@ class Request:
     mesh: LogicalMesh | None
     """The mesh of one stage, if that is fixed."""
     pins: Mapping[Var, Pin]
+    is_by_value: bool = False
+    """Whether a layer's options are chosen value by value, which takes longer."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +81,7 @@ class CutPipeline:
         return self.problem.step_seconds(self.partition)
 
     @property
-    def recompute(self) -> list[str]:
+    def recompute(self) -> list[Recompute]:
         return [option.recompute for option in self.problem.chosen(self.partition)]
 
     @functools.cached_property
@@ -115,7 +120,10 @@ class PipelineSearch:
         """`graph_of` lowers a routine for a number of devices."""
         self._split, self._request, self._topology = split, request, topology
         self._graph_of, self._report = graph_of, report
-        self._catalogue = functools.cache(functools.partial(Catalogue, split, request.recompute))
+        own = functools.cache(self._choices) if request.is_by_value else None
+        self._catalogue = functools.cache(
+            functools.partial(Catalogue, split, request.recompute, choices=own)
+        )
 
     def run(self, budget: int, limits: Limits) -> SearchResult:
         options, found = self._request.submeshes, list[CutPipeline]()
@@ -142,7 +150,7 @@ class PipelineSearch:
                 if leader is not None and leader is best():
                     break
         if not found:
-            raise self._impossible()
+            raise OutOfTime if limits.has_fallback else self._impossible()
         if later and (leader := best()):
             attempt(leader.submeshes, later[0], leader.sharded.mesh)
         fitting = sorted((c for c in found if c.peak_bytes <= budget), key=lambda c: c.seconds)
@@ -181,9 +189,12 @@ class PipelineSearch:
 
         def options(share: float) -> list[str]:
             partition, _ = fastest_partition(problem, most - share * (most - least), limits)
-            return [option.recompute for option in problem.chosen(partition or leanest)[1:-1]]
+            return [option_of(o.recompute) for o in problem.chosen(partition or leanest)[1:-1]]
 
         return options
+
+    def _choices(self, residuals: Candidates) -> list[tuple[int, ...]]:
+        return choices(residuals, roofline_prices(residuals, self._topology.hardware, devices=1))
 
     def _try(
         self,

@@ -22,6 +22,7 @@ from jaxshard._sharding.constraints import annotations_of
 from jaxshard._sharding.decisions import Decisions
 from jaxshard._sharding.model import build_model
 from jaxshard._sharding.parallelism import parallelism
+from jaxshard._sharding.repeated_sums import RepeatedSums, Trip, repeated_sums
 from jaxshard._sharding.search import MeshSearch
 from jaxshard._sharding.spans import SpanCost, span_cost
 from jaxshard._solver.limits import Limits
@@ -67,6 +68,15 @@ class ShardedRoutines:
     @functools.cached_property
     def parallelism(self) -> tuple[str, ...]:
         return parallelism(self.decisions)
+
+    def repeated_sums(self) -> RepeatedSums | None:
+        """The gradients that are summed across a stage's devices for each microbatch."""
+        variants = itertools.chain(*self.catalogue.variants)
+        trips = []
+        for routine in {call.routine for each in variants for call in each.passes.values()}:
+            span, results = self._spans[routine], self._graphs[routine].results
+            trips.append(Trip(span, {span.start + results[i] for i in routine.in_place}))
+        return repeated_sums(self.decisions, trips)
 
     def spec(self, var: Var) -> Spec:
         if (array := self.catalogue.array(var)) is None:

@@ -11,21 +11,25 @@ from jax.extend.core import Var
 from jaxshard._errors import MemoryBudgetError
 from jaxshard._machine.hardware import Hardware
 from jaxshard._pipeline.layer_costs import DISPATCH_SECONDS, phase_seconds
+from jaxshard._pipeline.layers.recompute import option_of
+from jaxshard._pipeline.routines.retention import roofline_prices
 from jaxshard._pipeline.routines.unstack import Pieces
 from jaxshard._pipeline.run.instructions import Instruction
 from jaxshard._pipeline.search import CutPipeline, SearchResult
 from jaxshard._pipeline.simulate import bubble_of
+from jaxshard._program.annotations import Rewrites
 from jaxshard._program.equations import dtype, shape, source_of
 from jaxshard._program.program import Leaf, Program
 from jaxshard._sharding.collectives import merged
 from jaxshard._sharding.constraints import splits_of
-from jaxshard._sharding.notes import notes_of
+from jaxshard._sharding.notes import notes_of, rewrite_notes
 
 from .budget import does_not_fit
 from .from_sharding import LISTED_BUFFERS, memory_curve
 from .pipeline import Alternative, Chunk, Layer, Pipeline
 from .plan import Plan
 from .record import NO_BOUND
+from .residuals import Entry, Residual, merged_residuals, recomputed_entries
 from .stage import PlannedArray, Stage
 
 
@@ -50,14 +54,35 @@ def plan_of_pipeline(
         gap=NO_BOUND if candidate.sharded.decisions.model.graph.has_guesses else gap,
         timed_out=solution.timed_out,
         layers=tuple(
-            Layer(name=name, stage=itinerary[chunk], chunk=chunk, recompute=option)
-            for name, chunk, option in zip(
+            Layer(
+                name=name,
+                stage=itinerary[chunk],
+                chunk=chunk,
+                recompute=option_of(own),
+                _values=() if isinstance(own, str) else own,
+            )
+            for name, chunk, own in zip(
                 split.layer_names, candidate.partition.chunks, candidate.recompute
             )
         ),
         pipeline=_pipeline(candidate),
+        recomputed=_recomputed(candidate, hardware),
         _splits=splits_of(candidate.sharded.decisions),
+        _rewrites=Rewrites(partial_sums=split.partial_sums),
     )
+
+
+def _recomputed(candidate: CutPipeline, hardware: Hardware) -> tuple[Residual, ...]:
+    """The values of one microbatch that the planner has selected."""
+    split, entries = candidate.sharded.catalogue.split, list[Entry]()
+    for (residuals, own), layers in Counter(
+        (split.residuals(layer), own)
+        for layer, own in enumerate(candidate.recompute)
+        if not isinstance(own, str)
+    ).items():
+        prices = roofline_prices(residuals, hardware, len(candidate.submeshes[0]))
+        entries += recomputed_entries(residuals, own, prices) * layers
+    return merged_residuals(entries)
 
 
 def alternatives_of(result: SearchResult) -> Iterator[Alternative]:
@@ -140,7 +165,11 @@ def _stage(candidate: CutPipeline, program: Program, stage: int, notes: tuple[st
         peak_bytes=math.ceil(candidate.memory_timeline.totals[stage].max()),
         memory_curve=memory_curve(candidate.memory_timeline.totals[stage]),
         largest_buffers=_largest_buffers(candidate, stage),
-        notes=(*notes_of(sharded.decisions), *notes),
+        notes=(
+            *notes_of(sharded.decisions),
+            *notes,
+            *rewrite_notes(Rewrites(1, split.partial_sums)),
+        ),
         parallelism=sharded.parallelism,
         _mesh=replace(sharded.mesh, order=tuple(devices[i] for i in sharded.mesh.order)),
     )

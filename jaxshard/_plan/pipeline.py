@@ -18,13 +18,16 @@ class Layer:
         name: "input", "output", or the path of its weights.
         stage: An index into `Plan.stages`.
         chunk: An index into `Pipeline.chunks`.
-        recompute: "none", "selective" or "full".
+        recompute: "none", "selective" or "full". If the planner selected the values itself, they
+            are in `Plan.recomputed`.
     """
 
     name: str
     stage: int
     chunk: int
     recompute: str
+    _values: tuple[int, ...] = field(default=(), repr=False)
+    """Those that the planner selected, by their places among the layer's candidates."""
 
 
 @dataclass(frozen=True, kw_only=True)

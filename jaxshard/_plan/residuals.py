@@ -2,8 +2,9 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,9 +13,9 @@ from jaxshard._program.annotations import Retention
 from jaxshard._program.equations import dtype, shape, source_of
 from jaxshard._program.jaxprs import nested
 from jaxshard._program.notation import format_type
-from jaxshard._program.residuals.candidates import Candidate, Residuals
+from jaxshard._program.residuals.candidates import Candidate, Candidates, Residuals
 from jaxshard._sharding.decisions import Decisions
-from jaxshard._sharding.retention.prices import prices_of
+from jaxshard._sharding.retention.prices import Prices, prices_of
 
 from .stage import PlannedArray
 
@@ -43,24 +44,35 @@ class Residual:
     seconds: float
 
 
+class Entry(NamedTuple):
+    candidate: Candidate
+    bytes_saved: float
+    seconds: float
+
+
 def residuals_of(
     residuals: Residuals, retention: Retention, decisions: Decisions
 ) -> tuple[tuple[Residual, ...], tuple[Residual, ...]]:
     """Those that are recomputed, and those that are offloaded."""
     candidates, prices = residuals.candidates, prices_of(residuals, retention, decisions)
-    held = prices.bytes * [each.copies for each in candidates]
-    # An equation with several results is run once for all of them.
-    payers = {(candidates[i].maker, candidates[i].is_light): i for i in retention.recomputed}
-    seconds = prices.recompute_seconds * np.isin(range(len(candidates)), list(payers.values()))
-    saved = held * [each.is_residual for each in candidates]
-    recomputed = ((candidates[i], saved[i], seconds[i]) for i in retention.recomputed)
+    recomputed = recomputed_entries(residuals, retention.recomputed, prices)
     offloaded = (
-        (candidates[i], held[i], 2 * prices.transfer_seconds[i]) for i in retention.offloaded
+        Entry(each := candidates[i], prices.bytes[i] * each.copies, 2 * prices.transfer_seconds[i])
+        for i in retention.offloaded
     )
-    return _merged(recomputed), _merged(offloaded)
+    return merged_residuals(recomputed), merged_residuals(offloaded)
 
 
-def _merged(entries: Iterable[tuple[Candidate, float, float]]) -> tuple[Residual, ...]:
+def recomputed_entries(residuals: Candidates, chosen: Sequence[int], prices: Prices) -> list[Entry]:
+    candidates = residuals.candidates
+    # An equation with several results is run once for all of them.
+    payers = {(candidates[i].maker, candidates[i].is_light): i for i in chosen}.values()
+    seconds = prices.recompute_seconds * np.isin(range(len(candidates)), list(payers))
+    saved = prices.bytes * [each.copies * each.is_residual for each in candidates]
+    return [Entry(candidates[i], saved[i], seconds[i]) for i in chosen]
+
+
+def merged_residuals(entries: Iterable[Entry]) -> tuple[Residual, ...]:
     totals: dict[tuple[str, str, str], np.ndarray] = defaultdict(lambda: np.zeros(3))
     for each, saved, seconds in entries:
         name = each.maker.primitive.name if each.var in each.maker.outvars else "carry"

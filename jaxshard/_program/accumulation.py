@@ -15,7 +15,7 @@ is the batch can cost time, but cannot change the result.
 """
 
 import functools
-from collections.abc import Callable, Collection, Container, Iterator
+from collections.abc import Callable, Collection, Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -78,6 +78,18 @@ def with_partial_sums(closed: ClosedJaxpr, ways: int) -> ClosedJaxpr | None:
     return as_closed(block, writer.builder.equations, outputs) if has_any else None
 
 
+def in_parts(closed: ClosedJaxpr, positions: Sequence[int], ways: int) -> ClosedJaxpr:
+    """`closed`, with each result at `positions` as so many partial sums. Dead code is left in."""
+    block, writer = read_block(closed), _SumCutter(ways)
+    wanted = writer.cuttable(block).intersection(variables(block.outputs[i] for i in positions))
+    outputs = writer.write(block, wanted)
+    for i in positions:
+        is_cut = isinstance(atom := block.outputs[i], Var) and atom in wanted
+        outputs[i] = renamed([atom], writer.parts)[0] if is_cut else writer.spread(outputs[i])
+    jaxpr = as_jaxpr(writer.builder.equations, block.inputs, outputs).jaxpr
+    return ClosedJaxpr(jaxpr.replace(constvars=[*block.constants]), [*block.constants.values()])
+
+
 class _SumCutter:
     """Writes a block again, and beside some of its values their partial sums. What is then unread
     is dead code."""
@@ -100,7 +112,7 @@ class _SumCutter:
         outputs, carries = inner.write(rest, [each.addend for each in own]), {}
         for position, (var, start) in enumerate(loop.carries.items()):
             if total := totals.get(var):
-                start = self._call(scan, self._spread, start)
+                start = self.spread(start, scan)
                 var = Var(start.aval)
                 outputs[position] = inner._call(total.add, jnp.add, var, inner.parts[total.addend])
             carries[var] = start
@@ -168,7 +180,7 @@ class _SumCutter:
             if isinstance(atom, Var) and atom in self.parts:
                 operands[position], dims[position] = self.parts[atom], 0
             elif isinstance(atom, Var) or atom.val != 0:
-                operands[position] = self._call(equation, self._spread, operands[position])
+                operands[position] = self.spread(operands[position], equation)
                 dims[position] = 0
         bind = functools.partial(equation.primitive.bind, **equation.params)
         return self._call(
@@ -210,12 +222,16 @@ class _SumCutter:
         before, size, after = array.shape[:dim], array.shape[dim], array.shape[dim + 1 :]
         return array.reshape(*before, self._ways, size // self._ways, *after)
 
-    def _spread(self, array: Any) -> Any:
-        """Parts that add up to `array`: itself, and then zeros."""
-        is_first = jnp.arange(self._ways).reshape(-1, *[1] * jnp.ndim(array)) == 0
-        return jnp.where(is_first, array, jnp.zeros_like(array))
+    def spread(self, atom: Atom, site: JaxprEqn | None = None) -> Atom:
+        """Parts that add up to `atom`: itself, and then zeros."""
 
-    def _call(self, site: JaxprEqn, function: Callable[..., Any], *operands: Atom) -> Atom:
+        def parts(array: Any) -> Any:
+            is_first = jnp.arange(self._ways).reshape(-1, *[1] * jnp.ndim(array)) == 0
+            return jnp.where(is_first, array, jnp.zeros_like(array))
+
+        return self._call(site, parts, atom)
+
+    def _call(self, site: JaxprEqn | None, function: Callable[..., Any], *operands: Atom) -> Atom:
         return self.builder.call(function, *operands, site=site)[0]
 
 

@@ -1,8 +1,9 @@
-"""What a plan tells its user about kernels that waste work."""
+"""What a plan tells its user about kernels that waste work, and about rewrites."""
 
 import math
 from collections.abc import Iterator
 
+from jaxshard._program.annotations import Rewrites
 from jaxshard._program.graph import IDLE, Trait
 from jaxshard._program.sources import located
 from jaxshard._units import format_seconds
@@ -13,6 +14,13 @@ from .decisions import Decisions
 
 def notes_of(decisions: Decisions) -> tuple[str, ...]:
     return *decisions.model.graph.notes, *_repeated_kernels(decisions), *_dense_dots(decisions)
+
+
+def rewrite_notes(rewrites: Rewrites) -> Iterator[str]:
+    if (count := rewrites.pieces) > 1:
+        yield f"the largest temporary is computed in {count} pieces, by a scan"
+    if (count := rewrites.partial_sums) > 1:
+        yield f"accumulators hold {count} partial sums, which are added after their loop"
 
 
 def _dense_dots(decisions: Decisions) -> Iterator[str]:

@@ -2,11 +2,12 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Container, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxshard._program.graph import Kind
+from jaxshard._program.graph import Graph, Kind
 
 from .decisions import Decisions
 from .groups import PARTIAL
@@ -20,19 +21,32 @@ class RepeatedSums(NamedTuple):
     """What one device's partial sums would take, if they were all held."""
 
 
-def repeated_sums(decisions: Decisions) -> RepeatedSums | None:
+class Trip(NamedTuple):
+    """Ops that run once for each microbatch, and those of them that leave a running total."""
+
+    ops: range
+    stores: Container[int]
+
+
+def outermost_trips(graph: Graph) -> Iterator[Trip]:
+    loops = [r for r in graph.regions if graph.ops[r.start - 1].kind is Kind.ENTER and r.trips > 1]
+    for start, stop, _ in loops:
+        if not any(other.start < start < other.stop for other in loops):
+            ops = range(start, stop)
+            yield Trip(ops, {index for index in ops if graph.ops[index].kind is Kind.STORE})
+
+
+def repeated_sums(decisions: Decisions, trips: Iterable[Trip]) -> RepeatedSums | None:
     """Those over the number of devices that takes most time, if there are any.
 
-    A sum is taken for a gradient if it reaches the end of an outermost loop by way of no matmul.
+    A sum is taken for a gradient if it reaches a trip's store by way of no matmul.
     """
     model, costs = decisions.model, decisions.mesh_costs
-    graph = model.graph
-    loops = [r for r in graph.regions if graph.ops[r.start - 1].kind is Kind.ENTER and r.trips > 1]
-    outermost = [r for r in loops if not any(o.start < r.start < o.stop for o in loops)]
     accumulated: set[int] = set()
-    for loop in outermost:
-        for op in reversed(graph.ops[loop.start : loop.stop]):
-            is_reached = op.kind is Kind.STORE or not accumulated.isdisjoint(op.results)
+    for trip in trips:
+        for index in reversed(trip.ops):
+            op = model.graph.ops[index]
+            is_reached = index in trip.stores or not accumulated.isdisjoint(op.results)
             if is_reached and not op.matrix_flops:
                 accumulated.update(op.reads)
 

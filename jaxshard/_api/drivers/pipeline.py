@@ -20,10 +20,11 @@ from jaxshard._errors import MemoryBudgetError, PlanError, warn
 from jaxshard._pipeline.layers.defaults import CLOSES_OVER_BATCH
 from jaxshard._pipeline.layers.microbatches import PIPELINED, tracing_for
 from jaxshard._pipeline.layers.recompute import options_by_layer
+from jaxshard._pipeline.refine import refined
 from jaxshard._pipeline.routines.routine import Routine
 from jaxshard._pipeline.routines.split import SplitStep, split_step
 from jaxshard._pipeline.routines.step import Step, has_loop, read_step
-from jaxshard._pipeline.search import PipelineSearch, Request
+from jaxshard._pipeline.search import CutPipeline, PipelineSearch, Request
 from jaxshard._plan.budget import default_budget
 from jaxshard._plan.from_pipeline import alternatives_of, plan_of_pipeline, too_large
 from jaxshard._plan.pipeline import Alternative, Layer
@@ -109,7 +110,7 @@ class PipelineDriver(TracedDriver):
     def apply(self, plan: Plan) -> Executable:
         if plan.pipeline is None:
             return self._single(_mode([layer.recompute for layer in plan.layers[1:-1]])).apply(plan)
-        program, split = self._read(True)[0], self._split(True)
+        program, split = self._read(True)[0], self._split(True, plan._rewrites.partial_sums)
         target = replace(self.target, named_mesh=None)
         reuse.check_pipeline_applies(plan, program, split, target)
         is_saved = self._options.plan is not None
@@ -119,13 +120,17 @@ class PipelineDriver(TracedDriver):
     def _pipeline(self, budget: int, limits: Limits, table: list[Alternative]) -> list[Plan]:
         """Returns the fastest pipeline, if any is possible. Adds those it tried to `table`."""
         program = self._read(True)[0]
-        split = self._split(True)
+        split = self._split(True, 1)
         hardware = self.target.topology.hardware
         request = request_of(self._options, self.target, program, split, is_pipeline=True)
         if not request.submeshes:
             return []
         with planning(program.name) as report:
             result = self._search(True, request, report).run(budget, limits)
+            if result.fitting:
+                rival = functools.partial(self._rival, budget=budget, limits=limits, report=report)
+                best, *others = result.fitting
+                result = result._replace(fitting=[refined(best, request, rival), *others])
             table += alternatives_of(result)
             if not result.fitting:
                 raise too_large(result.too_large[0], program, hardware, budget)
@@ -133,6 +138,22 @@ class PipelineDriver(TracedDriver):
             plan = plan_of_pipeline(best, program, hardware, budget, self._warn_of_joins(split))
         self._debugger.show("strategies.txt", lambda: list_strategies(best.sharded.decisions))
         return [plan]
+
+    def _rival(
+        self,
+        request: Request,
+        partial_sums: int,
+        budget: int,
+        limits: Limits,
+        report: Callable[[str], None],
+    ) -> list[CutPipeline]:
+        with contextlib.suppress(OutOfTime):
+            (own := replace(limits, has_fallback=True)).check_time()
+            program, split = self._read(True)[0], self._split(True, partial_sums)
+            pins = request_of(self._options, self.target, program, split, is_pipeline=True).pins
+            request = replace(request, pins=pins)  # They name the variables of one split.
+            return self._search(True, request, report, partial_sums).run(budget, own).fitting
+        return []
 
     def _one_stage(self, budget: int, limits: Limits, table: list[Alternative]) -> list[Plan]:
         """Returns the fastest single program, and adds it to `table`."""
@@ -149,13 +170,16 @@ class PipelineDriver(TracedDriver):
     def _least_recompute(self, budget: int, limits: Limits, cutoff: float) -> Plan:
         """Plans a single program that recomputes as little as the budget allows.
 
+        Under `stages="auto"` it is planned as with no stages. Under `stages=1` it is by layers:
+
         It tries recomputing no layer and every layer. If only the latter fits, the ILP of cuts, on
         a cut problem of one stage, picks layers that save just enough memory, and the program is
         planned whole again. That is skipped if it could not beat `cutoff` seconds.
         """
         step, ranges = self._read(False)[1], self._options.pipelining.recompute
         count = step.layers.hidden_count
-        if ranges is not None or not step.gradients or not count:
+        is_by_layer = self._options.pipelining.stages != "auto" and step.gradients and count
+        if ranges is not None or not is_by_layer:
             options = options_by_layer(ranges or (), count)
             return self._with_recompute(options, budget, limits, is_fixed=False)
         plain = self._single(None).least_bytes()  # with nothing recomputed
@@ -185,7 +209,7 @@ class PipelineDriver(TracedDriver):
         If that does not fit, it tries a larger share. Returns `None` if none of its tries fits.
         """
         limits.check_time()
-        program, split = self._read(False)[0], self._split(False)
+        program, split = self._read(False)[0], self._split(False, 1)
         request = request_of(
             self._options, self._single(None).target, program, split, is_pipeline=False
         )
@@ -228,19 +252,25 @@ class PipelineDriver(TracedDriver):
             _check_can_be_cut(program, step, mesh or setting.value.mesh)
         return program, step
 
-    def _split_step(self, is_pipeline: bool) -> SplitStep:
+    def _split_step(self, is_pipeline: bool, partial_sums: int) -> SplitStep:
         if self._job.mesh is None and is_pipeline != self._is_pipeline:
-            return self._split(self._is_pipeline)
+            return self._split(self._is_pipeline, partial_sums)
         program, step = self._read(is_pipeline)
         with jax.set_mesh(None):
-            return split_step(step, program)
+            return split_step(step, program, partial_sums)
 
     def _search(
-        self, is_pipeline: bool, request: Request, report: Callable[[str], None]
+        self,
+        is_pipeline: bool,
+        request: Request,
+        report: Callable[[str], None],
+        partial_sums: int = 1,
     ) -> PipelineSearch:
         graph_of = functools.partial(self._graph, self._read(is_pipeline)[0], request)
         topology = (self.target if is_pipeline else self._single(None).target).topology
-        return PipelineSearch(self._split(is_pipeline), request, topology, graph_of, report)
+        return PipelineSearch(
+            self._split(is_pipeline, partial_sums), request, topology, graph_of, report
+        )
 
     def _graph(self, whole: Program, request: Request, devices: int, routine: Routine) -> Graph:
         """Lowers `routine` for a stage of so many devices, and reads its graph.

@@ -19,6 +19,7 @@ from jaxshard._program.streaming import streamable
 from jaxshard._sharding.backends import BACKENDS
 from jaxshard._sharding.decisions import Decisions
 from jaxshard._sharding.model import Model, build_model
+from jaxshard._sharding.notes import rewrite_notes
 from jaxshard._sharding.retention.ilp import Room, leanest_choice
 from jaxshard._sharding.search import MeshSearch
 from jaxshard._solver.limits import Limits
@@ -156,12 +157,8 @@ def _has_state(program: Program, plan: Plan) -> bool:
 
 
 def _described(plan: Plan, rewrites: Rewrites) -> Plan:
-    (stage,), (pieces, sums, hosted) = plan.stages, rewrites
-    notes = [f"the largest temporary is computed in {pieces} pieces, by a scan"] * (pieces > 1)
-    notes += [f"accumulators hold {sums} partial sums, which are added after their loop"] * (
-        sums > 1
-    )
-    state = hosted_state((stage.arguments[position] for position in hosted), plan.hardware)
+    (stage,), notes = plan.stages, rewrite_notes(rewrites)
+    state = hosted_state((stage.arguments[position] for position in rewrites.hosted), plan.hardware)
     return replace(
         plan,
         stages=(replace(stage, notes=(*stage.notes, *notes)),),

@@ -15,7 +15,7 @@ from jaxshard._program.annotations import Rewrites
 from jaxshard._program.pieces import in_pieces
 from jaxshard._program.program import Program
 from jaxshard._program.streaming import with_state_on_host
-from jaxshard._sharding.repeated_sums import repeated_sums
+from jaxshard._sharding.repeated_sums import outermost_trips, repeated_sums
 from jaxshard._solver.limits import OutOfTime
 
 from .planner import Planned
@@ -79,7 +79,9 @@ class RewriteSearch:
         return best
 
     def _summed_once(self, best: Planned) -> Planned:
-        if best.fits and (sums := repeated_sums(best.decisions)):
+        if best.fits and (
+            sums := repeated_sums(best.decisions, outermost_trips(best.decisions.model.graph))
+        ):
             plan = best.plan
             if (
                 sums.seconds > _WORTH_A_CHANGE * plan.step_seconds

@@ -23,6 +23,7 @@ from jaxshard._pipeline.run.memory_timeline import memory_timeline
 from jaxshard._pipeline.run.transfers import STAGE_AXIS, send
 from jaxshard._plan.hlo.memory import CompiledMemory, temporary_bytes
 from jaxshard._plan.plan import Plan
+from jaxshard._program.annotations import Retention
 from jaxshard._program.equations import dtype, has_dtype, nbytes, shape
 from jaxshard._program.graph import Spec
 from jaxshard._program.program import Program, memory_kind_of
@@ -58,7 +59,10 @@ class PipelineExecutable(Executable):
             or plan.pipeline.microbatches != split.microbatches
         ):
             raise another_program(program.name)
-        chunks, recompute = zip(*((layer.chunk, layer.recompute) for layer in plan.layers))
+        for number, layer in enumerate(plan.layers):
+            if layer._values and not split.residuals(number).allows(Retention(layer._values)):
+                raise another_program(program.name)
+        chunks, recompute = zip(*((x.chunk, x._values or x.recompute) for x in plan.layers))
         self._listing = list_instructions(split, plan.pipeline._schedule(), chunks, recompute)
         self._routines = dict(zip(self._listing.routines, plan.pipeline._routines))
         ports = [(len(r.inputs), len(r.outputs)) for r in self._listing.routines]

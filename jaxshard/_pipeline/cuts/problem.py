@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxshard._machine.network import LinearCost
 
+from ..layers.recompute import Recompute
 from ..simulate import Simulation, Timing
 from ..tasks import Phase, Schedule
 
@@ -14,7 +15,7 @@ from ..tasks import Phase, Schedule
 class RecomputeCost(NamedTuple):
     """A layer's cost under one recompute option, for one microbatch on one device."""
 
-    recompute: str
+    recompute: Recompute
     seconds: tuple[float, ...]
     """The time of each `Phase`."""
     held_bytes: float = 0.0

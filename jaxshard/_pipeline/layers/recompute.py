@@ -30,6 +30,13 @@ from .weights import shared_custom_gradients
 
 OPTIONS = ("none", "selective", "full")
 
+Recompute = str | tuple[int, ...]
+"""One of `OPTIONS`, or the planner's own list of values to recompute (`routines/retention.py`)."""
+
+
+def option_of(recompute: Recompute) -> str:
+    return recompute if isinstance(recompute, str) else "selective"
+
 
 class Range(NamedTuple):
     first: int

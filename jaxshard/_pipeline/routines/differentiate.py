@@ -6,13 +6,15 @@ which its results need, less what an earlier pass has kept for it.
 
 import functools
 from collections.abc import Callable, Container, Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import JaxprEqn, Var, jaxpr_as_fun, unmapped_aval
 
+from jaxshard._program.accumulation import in_parts
 from jaxshard._program.compat import CALLS, DERIVATIVE_WRAPPERS
 from jaxshard._program.equations import (
     Builder,
@@ -24,11 +26,13 @@ from jaxshard._program.equations import (
     renamed,
     structure,
 )
+from jaxshard._program.residuals.candidates import Candidates
 
 from ..layers.microbatches import total_type
-from ..layers.recompute import recomputing
+from ..layers.recompute import Recompute, recomputing
 from ..tasks import Phase
 from .activity import Positions, perturbed_outputs, reached_inputs
+from .retention import layer_residuals
 from .routine import RoutineCall, Routines
 from .slices import LayerSlice, slice_layers
 from .step import Step
@@ -52,9 +56,30 @@ class _Ports(NamedTuple):
     """For each input that gets a cotangent, the sum after this layer has added its share."""
 
 
+@dataclass(frozen=True)
+class _Trace:
+    """A layer's forward and backward passes, traced together."""
+
+    inputs: list[Var]
+    equations: list[JaxprEqn]
+    results: list[Var]
+    activations: list[Var]
+    """Those of the forward pass's inputs that are not weights."""
+
+    @functools.cached_property
+    def turn(self) -> int:
+        return next(i for i, each in enumerate(self.equations) if each.params.get("name") == _TURN)
+
+    @functools.cached_property
+    def residuals(self) -> Candidates:
+        forward, backward = self.equations[: self.turn], self.equations[self.turn :]
+        return layer_residuals(forward, backward, self.activations)
+
+
 class Differentiator:
-    def __init__(self, step: Step, routines: Routines) -> None:
-        self._step, self._routines = step, routines
+    def __init__(self, step: Step, routines: Routines, partial_sums: int) -> None:
+        """Each running total holds so many `partial_sums`. See `_program/accumulation.py`."""
+        self._step, self._routines, self._ways = step, routines, partial_sums
         self.slices = slice_layers(step)
         self.totals: dict[Var, tuple[Var, int]] = {}
         """For each running total of gradients over microbatches, its weight and its layer."""
@@ -68,9 +93,14 @@ class Differentiator:
         self._ports = self._wire()
         self._keys = list(map(self._key, self.slices, self._structures, self._ports))
         self._templates: dict[Hashable, tuple[list[Var], Passes]] = {}
+        self._traces: dict[Hashable, _Trace] = {}
         self.passes = functools.cache(self._passes)
 
-    def _passes(self, layer: int, recompute: str, splits_backward: bool) -> Passes:
+    def residuals(self, layer: int) -> Candidates:
+        """What `layer` could keep or recompute. Identical layers share one record."""
+        return self._trace(layer, "none").residuals
+
+    def _passes(self, layer: int, recompute: Recompute, splits_backward: bool) -> Passes:
         own, ports = self.slices[layer], self._ports[layer]
         seeds = [var for var in ports.seeds.values() if var is not None]
         outside = [*own.inputs, *seeds, *ports.partial.values(), *own.outputs, *ports.made.values()]
@@ -120,7 +150,7 @@ class Differentiator:
             ports = _Ports({i: cotangents[own.outputs[i]] for i in sorted(seeded)}, {}, {})
             for position in sorted(ask(reached_inputs, key, among(own.inputs, moving), seeded)):
                 if (var := own.inputs[position]) in step.gradients:
-                    total = Var(total_type(var.aval))
+                    total = Var(self._total_type(var))
                     ports.partial[position] = ports.made[position] = total
                     self.totals[total] = var, layer
                 else:
@@ -130,30 +160,46 @@ class Differentiator:
             wired.append(ports)
         return wired[::-1]
 
+    def _total_type(self, weight: Var) -> Any:
+        kind = total_type(weight.aval)
+        return kind if self._ways == 1 else unmapped_aval(self._ways, 0, kind)
+
     def _key(self, own: LayerSlice, form: int, ports: _Ports) -> Hashable:
         shared = tuple(var in self._step.weights for var in own.inputs)
         seeds = tuple((position, var is None) for position, var in ports.seeds.items())
         return form, shared, seeds, tuple(ports.partial), tuple(ports.made)
 
-    def _template(self, layer: int, recompute: str, splits: bool) -> tuple[list[Var], Passes]:
-        """Traces the passes that identical layers share. Also returns the variables to rename."""
+    def _trace(self, layer: int, option: str) -> _Trace:
         own, ports = self.slices[layer], self._ports[layer]
-        seeds = [var for var in ports.seeds.values() if var is not None]
-        inputs = [Var(var.aval) for var in (*own.inputs, *seeds, *ports.partial.values())]
-        builder = Builder(CALLS | DERIVATIVE_WRAPPERS | {"scan"})
-        results = builder.distinct(
-            builder.call(_with_backward(own, ports, recompute), *inputs), inputs
-        )
-        self.constants |= builder.constants
+        if (key := (self._keys[layer], option)) not in self._traces:
+            seeds = [var for var in ports.seeds.values() if var is not None]
+            inputs = [Var(var.aval) for var in (*own.inputs, *seeds, *ports.partial.values())]
+            totals = [i for i, var in ports.made.items() if var in self.totals]
+            function = _with_backward(own, ports, option, totals, self._ways)
+            builder = Builder(CALLS | DERIVATIVE_WRAPPERS | {"scan"})
+            results = builder.distinct(builder.call(function, *inputs), inputs)
+            self.constants |= builder.constants
+            activations = [
+                v for v, outer in zip(inputs, own.inputs) if outer not in self._step.weights
+            ]
+            self._traces[key] = _Trace(inputs, builder.equations, results, activations)
+        return self._traces[key]
+
+    def _template(self, layer: int, recompute: Recompute, splits: bool) -> tuple[list[Var], Passes]:
+        """The passes that identical layers share. Also returns the variables to rename."""
+        own, ports = self.slices[layer], self._ports[layer]
+        option, chosen = (recompute, ()) if isinstance(recompute, str) else ("none", recompute)
+        trace = self._trace(layer, option)
+        inputs, results = trace.inputs, trace.results
 
         outputs = results[: len(own.outputs)]
         sums = dict(zip(ports.made, results[len(own.outputs) :]))
-        running = dict(zip(ports.partial, inputs[len(own.inputs) + len(seeds) :]))
+        running = dict(zip(ports.partial, inputs[len(inputs) - len(ports.partial) :]))
         totals = {sums[i]: running[i] for i, var in ports.made.items() if var in self.totals}
         cotangents = [var for var in sums.values() if var not in totals]
         wanted = [outputs, cotangents, list(totals)] if splits else [outputs, list(sums.values())]
-        shared = {var for var, outer in zip(inputs, own.inputs) if outer in self._step.weights}
-        parts = _phases(builder.equations, wanted, set(inputs) - shared)
+        dropped = {trace.residuals.candidates[number].var for number in chosen}
+        parts = _phases(trace, wanted, {*trace.activations, *inputs[len(own.inputs) :]}, dropped)
 
         taken = [free_variables(part) for part in parts]
         passes = {}
@@ -177,43 +223,55 @@ def _flattened(own: LayerSlice) -> tuple[Callable[..., list[Any]], list[Any]]:
     return body, list(flat.constants.values())
 
 
-def _with_backward(own: LayerSlice, ports: _Ports, recompute: str) -> Any:
-    """A function from a layer's inputs, seeds and partial sums to its outputs and new sums."""
+def _with_backward(
+    own: LayerSlice, ports: _Ports, recompute: str, totals: Container[int], ways: int
+) -> Any:
+    """A function from a layer's inputs, seeds and partial sums to its outputs and new sums. The
+    inputs at `totals` have running totals, each in so many `ways`."""
     body, constants = _flattened(own)
 
-    def both_ways(*arrays: Any) -> list[Any]:
-        inputs, rest = arrays[: len(own.inputs)], iter(arrays[len(own.inputs) :])
-
+    def both_ways(inputs: Sequence[Any], given: Sequence[Any]) -> list[Any]:
         def forward(moving: dict[int, Any]) -> tuple[list[Any], list[Any]]:
-            given = [moving.get(position, array) for position, array in enumerate(inputs)]
-            results = recomputing(body, recompute)(*given, *constants)
+            arrays = [moving.get(position, array) for position, array in enumerate(inputs)]
+            results = recomputing(body, recompute)(*arrays, *constants)
             return [results[position] for position in ports.seeds], results
 
         seeded, backward, results = jax.vjp(
             forward, {i: inputs[i] for i in ports.made}, has_aux=True
         )
         checkpoint_name(0, _TURN)
+        rest = iter(given)
         seeds = [
             jnp.ones_like(x) if v is None else next(rest)
             for x, v in zip(seeded, ports.seeds.values())
         ]
         (shares,) = backward(seeds)
-        partial = dict(zip(ports.partial, rest))
-        sums = [partial[i] + shares[i] if i in partial else shares[i] for i in ports.made]
-        return [*results, *sums]
+        return [*results, *(shares[i] for i in ports.made)]
 
-    return both_ways
+    def with_sums(*arrays: Any) -> list[Any]:
+        count, start = len(own.outputs), len(arrays) - len(ports.partial)
+        given = arrays[: len(own.inputs)], arrays[len(own.inputs) : start]
+        if ways > 1:
+            cut = [at for at, position in enumerate(ports.made, count) if position in totals]
+            traced = in_parts(jax.make_jaxpr(both_ways)(*given), cut, ways)
+            results = jaxpr_as_fun(traced)(*arrays[:start])
+        else:
+            results = both_ways(*given)
+        partial, shares = dict(zip(ports.partial, arrays[start:])), zip(ports.made, results[count:])
+        return [*results[:count], *(partial[i] + x if i in partial else x for i, x in shares)]
+
+    return with_sums
 
 
 def _phases(
-    equations: Sequence[JaxprEqn], wanted: list[list[Var]], varying: set[Var]
+    trace: _Trace, wanted: list[list[Var]], varying: set[Var], dropped: set[Var]
 ) -> list[list[JaxprEqn]]:
     """The equations of each phase, given the results `wanted` of each.
 
-    A view, or a value that is the same for all microbatches, is not kept. Each phase that needs it
-    computes it again.
+    A value that is the same for all microbatches is not kept, and nor are the `dropped` values of
+    the forward pass, or if there are none, its views. Each phase that needs one computes it again.
     """
-    turn = next(i for i, equation in enumerate(equations) if equation.params.get("name") == _TURN)
+    equations, turn = trace.equations, trace.turn
     varying, kept, parts, done = downstream(equations, varying), set[Var](), [], set[JaxprEqn]()
     for phase, results in enumerate(wanted):
         scope = equations[:turn] if phase == Phase.FORWARD else equations
@@ -223,8 +281,12 @@ def _phases(
         parts.append([equation for equation in equations if equation in chosen])
         done |= chosen
         for equation in parts[-1]:
-            is_cheap = _is_view(equation) or varying.isdisjoint(equation.outvars)
-            kept.update(equation.outvars if equation.effects or not is_cheap else ())
+            is_chosen = dropped and phase == Phase.FORWARD
+            is_cheap = varying.isdisjoint(equation.outvars) or (
+                _is_view(equation) and not is_chosen
+            )
+            if equation.effects or not is_cheap:
+                kept.update(var for var in equation.outvars if not (is_chosen and var in dropped))
         kept.update(results)
     return parts
 

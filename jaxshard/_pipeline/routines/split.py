@@ -10,9 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
-from jaxshard._program.equations import Builder, free_variables, needed, renamed, variables
+from jaxshard._program.equations import Builder, free_variables, needed, rank, renamed, variables
 from jaxshard._program.program import Program
+from jaxshard._program.residuals.candidates import Candidates
 
+from ..layers.recompute import Recompute
 from .differentiate import Differentiator, Passes
 from .outer import assign_layers, outer_calls
 from .routine import RoutineCall, Routines
@@ -45,11 +47,16 @@ class SplitStep:
     """The path of each piece of an argument, such as `params.w[3]`."""
     joined: tuple[JaxprEqn, ...]
     """The ops that need a stack of layers whole."""
+    partial_sums: int
+    """How many each running total of a gradient holds."""
     _constants: Mapping[Var, Any]
     _differentiator: Differentiator
 
-    def passes(self, layer: int, recompute: str, splits_backward: bool) -> Passes:
+    def passes(self, layer: int, recompute: Recompute, splits_backward: bool) -> Passes:
         return self._differentiator.passes(layer, recompute, splits_backward)
+
+    def residuals(self, layer: int) -> Candidates:
+        return self._differentiator.residuals(layer)
 
     @property
     def constants(self) -> dict[Var, Any]:
@@ -60,10 +67,10 @@ class SplitStep:
         return len(self.layer_names) - 2
 
 
-def split_step(whole: Step, program: Program) -> SplitStep:
+def split_step(whole: Step, program: Program, partial_sums: int = 1) -> SplitStep:
     step, arguments, results, joined = unstack(whole)
     routines, names = Routines(), step.layers.names
-    differentiator = Differentiator(step, routines)
+    differentiator = Differentiator(step, routines, partial_sums)
     seeds: dict[Var, int] = {}
     for layer, own in reversed(list(enumerate(differentiator.slices))):
         for var in (*own.inputs, *own.outputs):
@@ -102,6 +109,7 @@ def split_step(whole: Step, program: Program) -> SplitStep:
             for var, path in zip(pieces.vars, pieces.paths(leaf.path))
         },
         joined=joined,
+        partial_sums=partial_sums,
         _constants=step.constants,
         _differentiator=differentiator,
     )
@@ -116,11 +124,13 @@ def _totals(
     several layers use, and the variable that replaces each gradient.
     """
 
-    starts, sums, shares, gradients = Builder(), Builder(), defaultdict(list), {}
+    starts, sums, gradients = Builder(), Builder(), {}
+    shares: dict[Var, list[Any]] = defaultdict(list)
     for total, (weight, _) in reversed(list(totals.items())):
         starts.splice(_zeros(total.aval), [])
         starts.equations[-1] = starts.equations[-1].replace(outvars=[total])
-        shares[weight].append(total)
+        is_in_parts = rank(total) > rank(weight)
+        shares[weight] += sums.call(lambda parts: parts.sum(0), total) if is_in_parts else [total]
     for weight, gradient in step.gradients.items():
         first, *others = shares[weight] or sums.splice(_zeros(gradient.aval), [])
         gradients[gradient] = sums.call(_sum, first, *others)[0] if others else first

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from jax.extend.core import Var
 
+from ..layers.recompute import Recompute
 from ..routines.routine import Routine, RoutineCall
 from ..routines.split import SplitStep
 from ..tasks import Phase, Schedule, Task
@@ -49,7 +50,7 @@ class InstructionList:
 
 
 def list_instructions(
-    split: SplitStep, schedule: Schedule, chunks: Sequence[int], recompute: Sequence[str]
+    split: SplitStep, schedule: Schedule, chunks: Sequence[int], recompute: Sequence[Recompute]
 ) -> InstructionList:
     """`chunks` and `recompute` have an entry for each layer."""
     stages = [schedule.itinerary[chunk] for chunk in chunks]
@@ -83,7 +84,7 @@ def list_instructions(
 
 
 def _runs(
-    split: SplitStep, schedule: Schedule, chunks: Sequence[int], recompute: Sequence[str]
+    split: SplitStep, schedule: Schedule, chunks: Sequence[int], recompute: Sequence[Recompute]
 ) -> Iterator[tuple[RoutineCall, Task | None]]:
     calls: dict[tuple[Phase, int], list[RoutineCall]] = defaultdict(list)
     for layer, (chunk, option) in enumerate(zip(chunks, recompute)):

@@ -55,13 +55,10 @@ class Candidate(NamedTuple):
         return not count_flops(needed(body.eqns, [result])).total and has_flops
 
 
-@dataclass(frozen=True)
-class Residuals:
-    block: Block
-    numbers: dict[JaxprEqn, int]
+@dataclass(frozen=True, eq=False)
+class Candidates:
     candidates: list[Candidate]
     """A candidate comes after all those that it is made from."""
-    segments: list[list[JaxprEqn]]
 
     def wanted(self, recomputed: Container[int]) -> list[int]:
         """The candidates that the backward pass needs, itself or to recompute those given."""
@@ -86,9 +83,18 @@ class Residuals:
         )
 
 
+@dataclass(frozen=True, eq=False)
+class Residuals(Candidates):
+    """The candidates of a whole program."""
+
+    block: Block
+    numbers: dict[JaxprEqn, int]
+    segments: list[list[JaxprEqn]]
+
+
 def find_residuals(closed: ClosedJaxpr) -> Residuals:
     block = read_block(closed)
-    found = Residuals(block, {each: i for i, each in enumerate(block.walk())}, [], [])
+    found = Residuals([], block, {each: i for i, each in enumerate(block.walk())}, [])
     _add_block(found, block, runs=1)
     return found
 
@@ -122,7 +128,7 @@ def _of_scan(found: Residuals, block: Block, pair: ScanPair, runs: int) -> Itera
             copies=trips,
             runs=runs * trips,
             is_residual=var in residuals,
-            can_recompute=maker is not pair.forward and _is_repeatable(maker),
+            can_recompute=maker is not pair.forward and is_repeatable(maker),
             can_offload=_can_move(var),
         )
 
@@ -170,7 +176,7 @@ class _StraightLine:
                         copies=1,
                         runs=runs,
                         is_residual=var in self._first_reads,
-                        can_recompute=is_inner and _is_repeatable(maker),
+                        can_recompute=is_inner and is_repeatable(maker),
                         can_offload=_can_move(var),
                     )
 
@@ -200,7 +206,7 @@ def _results(equations: Sequence[JaxprEqn]) -> Iterator[tuple[Var, JaxprEqn]]:
     return ((var, equation) for equation in equations for var in equation.outvars)
 
 
-def _is_repeatable(equation: JaxprEqn) -> bool:
+def is_repeatable(equation: JaxprEqn) -> bool:
     """Random bits are, since they follow from their key."""
     names = {each.primitive.name for each in nested(equation)}
     is_on_host = any(memory_kind_of(var.aval) for var in (*equation.invars, *equation.outvars))

@@ -8,7 +8,7 @@ from scipy.sparse import coo_array
 
 from jaxshard._program.annotations import Retention
 from jaxshard._program.equations import variables
-from jaxshard._program.residuals.candidates import Residuals
+from jaxshard._program.residuals.candidates import Candidates, Residuals
 from jaxshard._solver.highs import Branching, run_highs
 
 from ..costs.communication import LEAST_EXPOSED
@@ -43,7 +43,7 @@ def leanest_choice(residuals: Residuals, room: Room) -> Retention:
 class RetentionProblem:
     """A *job* is one run of an equation, to recompute some of its results."""
 
-    def __init__(self, residuals: Residuals, prices: Prices) -> None:
+    def __init__(self, residuals: Candidates, prices: Prices) -> None:
         self._residuals, self._prices, candidates = residuals, prices, residuals.candidates
         numbers = {each.var: number for number, each in enumerate(candidates)}
         jobs: dict[tuple, int] = {}

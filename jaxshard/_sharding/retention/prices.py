@@ -17,7 +17,7 @@ from jaxshard._program.residuals.candidates import Candidate, Residuals
 from ..decisions import Decisions
 from ..spans import op_seconds
 
-_HOLD_ACCESSES = 2
+HOLD_ACCESSES = 2
 """A value that is held is written once and read once, even if it could have been fused."""
 _FLOPS_SHARE = 0.01
 
@@ -74,7 +74,7 @@ def prices_of(residuals: Residuals, current: Retention, decisions: Decisions) ->
         others[idle.start : idle.stop] -= slack[i] * held[i]
     return Prices(
         bytes=sizes,
-        hold_seconds=_HOLD_ACCESSES * traffic / costs.compute.bandwidth,
+        hold_seconds=HOLD_ACCESSES * traffic / costs.compute.bandwidth,
         transfer_seconds=traffic / costs.communication.host_bandwidth,
         recompute_seconds=np.array(
             [0 if each.is_light else seconds[residuals.numbers[each.maker]] for each in candidates]
