@@ -2,6 +2,7 @@
 
 python -m benchmarks.differential programs 2000 [FIRST_SEED]
 python -m benchmarks.differential pipelines 300 [FIRST_SEED]
+python -m benchmarks.differential refined 30 [FIRST_SEED]
 python -m benchmarks.differential budgets 100 [FIRST_SEED]
 python -m benchmarks.differential strategies 2x2x2
 """
@@ -32,6 +33,11 @@ def pipelines(*span: str) -> Trials:
         yield seed, lambda seed=seed: random_losses.assert_matches_jax_grad(seed, pipelined=True)
 
 
+def refined(*span: str) -> Trials:
+    for seed in seeds(*span):
+        yield seed, lambda seed=seed: random_losses.assert_refined_pipeline_matches_jax_grad(seed)
+
+
 def budgets(*span: str) -> Trials:
     for seed in seeds(*span):
         yield seed, lambda seed=seed: random_residuals.check_under_a_tight_budget(seed)
@@ -52,6 +58,7 @@ def main(kind: str, *arguments: str) -> int:
     kinds = {
         "programs": programs,
         "pipelines": pipelines,
+        "refined": refined,
         "budgets": budgets,
         "strategies": every_strategy,
     }

@@ -1,5 +1,7 @@
 """Seeded random losses, full of what a layer-by-layer gradient could get wrong."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -166,4 +168,21 @@ def assert_matches_jax_grad(seed, pipelined):
         recompute=RECOMPUTE[seed % 3],
         **({"stages": 2, "schedule": SCHEDULES[seed % 4]} if pipelined else {}),
     )
+    assert_close(jaxshard.join_stages(step(*args)), want, atol=2e-5, rtol=1e-3)
+
+
+def assert_refined_pipeline_matches_jax_grad(seed):
+    """Slow links and a tight budget, so that it sums once and recomputes value by value."""
+    loss, (params, _, key) = random_loss(seed)
+    args = params, normal(64 * MICROBATCHES, WIDTH, seed=seed), key
+    free = jaxshard.autoshard(
+        jaxshard.value_and_grad(loss, microbatches=MICROBATCHES, has_aux=True),
+        hardware=dataclasses.replace(EAGER, flops=1e4, link_bandwidth=1e3),
+        devices=jax.devices()[:4],
+        stages=2,
+        schedule=SCHEDULES[seed % 4],
+    )
+    most, least = (free.with_options(recompute=x).plan(*args).peak_bytes for x in ("none", "full"))
+    step = free.with_options(memory_budget=max(least, (most + least) // 2))
+    want = by_jax_grad(loss, *args)
     assert_close(jaxshard.join_stages(step(*args)), want, atol=2e-5, rtol=1e-3)

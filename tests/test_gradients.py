@@ -10,7 +10,12 @@ from jax import lax
 import jaxshard
 
 from .layered import assert_trains_as_jit, stacked_case
-from .random_losses import assert_matches_jax_grad, clipped, shrunk
+from .random_losses import (
+    assert_matches_jax_grad,
+    assert_refined_pipeline_matches_jax_grad,
+    clipped,
+    shrunk,
+)
 from .support import EAGER, assert_close, mlp_loss, normal, shaped
 
 pytestmark = pytest.mark.usefixtures("shared_programs")
@@ -29,6 +34,11 @@ def assert_same_gradient(loss, params, has_aux=False, **options):
 @pytest.mark.parametrize("seed", range(12))
 def test_random_losses_under_every_schedule_and_recompute_option(seed):
     assert_matches_jax_grad(seed, pipelined=True)
+
+
+@pytest.mark.slow
+def test_a_refined_pipeline_in_which_nothing_recomputed_reads_a_residual():
+    assert_refined_pipeline_matches_jax_grad(1)
 
 
 @pytest.mark.parametrize("seed", [13, 14])

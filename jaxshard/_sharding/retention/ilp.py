@@ -84,12 +84,13 @@ class RetentionProblem:
         idle, others = prices.memory_rows(candidates)
         constraints = [
             is_had >= [each.is_residual for each in candidates],
-            is_had[self._reads.col] >= run[self._reads.row],
             run <= room.may_recompute,
             offload <= [each.can_offload and room.host > 0 for each in candidates],
             held / unit @ offload <= np.clip((room.host - prices.host_others) / unit, 0, 1),
             (idle * held / unit) @ keep <= (room.device - others) / unit + overflow,
         ]
+        if self._reads.nnz:  # CVXPY has no empty expressions.
+            constraints.append(is_had[self._reads.col] >= run[self._reads.row])
         cost = self._seconds(keep, offload, run, cp.maximum) / (total or 1)
         program = cp.Problem(cp.Minimize(1000 * (cost + _OVERFLOW_PRICE * overflow)), constraints)
         if not run_highs(program, seconds, _BRANCHING) or keep.value is None:
