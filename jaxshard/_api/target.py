@@ -67,7 +67,7 @@ class Target:
         chip = chip_named(self.topology.hardware.name)
         if self.devices or self.named_mesh or not chip or self.platform != "tpu":
             return mesh
-        device = AbstractDevice(chip.name.replace("tpu-", "TPU "), 1, "tpu")
+        device = AbstractDevice(chip.name.replace("tpu", "TPU").replace("-", " "), 1, "tpu")
         return AbstractMesh(
             mesh.axis_sizes, mesh.axis_names, mesh.axis_types, abstract_device=device
         )
@@ -159,6 +159,9 @@ def _topology(hardware: Hardware | None, devices: Sequence[Device]) -> Topology:
         return detected(devices, hardware)
     if hardware.torus and hasattr(devices[0], "coords"):
         real = detected(devices, hardware_of(chip) if chip else None)
-        if (real.hardware.nodes, real.hardware.torus) == (hardware.nodes, hardware.torus):
+        if (real.hardware.nodes, real.hardware._node_shape) == (
+            hardware.nodes,
+            hardware._node_shape,
+        ):
             return Topology(hardware, real.coordinates)
     return described(hardware, len(devices))

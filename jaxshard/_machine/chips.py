@@ -1,11 +1,11 @@
 """One record for each kind of chip. To add one, append a `Chip` to `CHIPS`.
 
 A chip's name becomes a preset, such as "tpu-v5e:4x8", and its `device_kind` lets it be recognised
-among the devices that are present. Figures are for one chip, in SI units.
+among the devices that are present. Figures are for one device, in SI units.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 GiB = 2**30
@@ -27,8 +27,10 @@ class Chip:
     """The compiler that it has: "tpu", "gpu" or "cpu"."""
     device_kind: str
     """A regular expression for the `device_kind` of its JAX devices."""
+    devices: int = 1
+    """How many JAX devices one chip holds. They share its links."""
     flops: Mapping[str, float]
-    """Matrix FLOP/s by the operands' dtype. One that is not listed runs at bfloat16's rate."""
+    """Matrix FLOP/s by number format. See `FALLBACKS` for those that are not listed."""
     vector_flops: float
     """Elementwise operations/s."""
     matrix_unit: int = 1
@@ -45,25 +47,75 @@ class Chip:
     link_latency: float
     torus: Torus | None = None
     """If `None`, a switch joins the chips of a node."""
+    has_switch: bool = True
+    """If not, and with no torus, `link_bandwidth` is the sum of one link to each other chip."""
+    largest_node: int | None = None
+    """The most chips that these links join."""
     host_shape: tuple[int, ...] | None = None
     """The block of chips that one host drives. If `None`, a host drives any number."""
     host_bandwidth: float | None = None
     network_bandwidth: float
     """Bytes/s between nodes or slices, for each chip."""
     network_latency: float = 3e-5
+    overlaps_by_default: bool = True
+    """Whether XLA runs collectives beside compute without being asked."""
+    calibrated_as: str | None = None
+    """The chip whose measurements stand in for this one's, unless it has its own."""
     source: str
     """Where the figures come from."""
 
 
-_BOOK = '"How to Scale Your Model". The vector and host rates are estimates.'
-_WRAPS_AT_16 = Torus(2, lambda shape: tuple(size == 16 for size in shape))
-_WRAPS_IN_CUBES = Torus(3, lambda shape: (all(size % 4 == 0 for size in shape),) * len(shape))
-_TPU_RUNTIME_BYTES = GiB // 4
+FALLBACKS = {
+    "int8": "bfloat16",
+    "float8": "bfloat16",
+    "float32": "bfloat16",
+    "float32_high": "float32",
+    "float32_highest": "float32_high",
+    "float64": "float32_highest",
+}
+"""For each number format, the one whose rate it has on a chip that lists none for it."""
+
+
+_BOOK = '"How to Scale Your Model", and JAX\'s own tables. The vector and host rates are estimates.'
+_DATASHEET = "The maker's datasheet, without sparsity. The vector and network rates are estimates."
 _GPU_SHARE = 0.74
 """JAX takes 75% of what the driver leaves."""
+_PCIE_4, _PCIE_5 = 3.2e10, 6.4e10
 
-# Each family has the matrix unit, tile and on-chip memory of the chip that its backend's figures
-# were set against: a v5e or an H100. A chip may give its own.
+
+def _flat_torus(shape: tuple[int, ...]) -> tuple[bool, ...]:
+    return tuple(size == 16 for size in shape)
+
+
+def _torus_of_cubes(shape: tuple[int, ...]) -> tuple[bool, ...]:
+    return (all(size % 4 == 0 for size in shape),) * len(shape)
+
+
+def _tpu_rates(bfloat16: float, **others: float) -> dict[str, float]:
+    """The matrix unit makes a more precise product from three or six passes in bfloat16."""
+    passes = {"float32_high": 3, "float32_highest": 6}
+    return {"bfloat16": bfloat16, **{name: bfloat16 / n for name, n in passes.items()}, **others}
+
+
+def _gpu_rates(
+    bfloat16: float, float32: float, float64: float, has_float8: bool = True
+) -> dict[str, float]:
+    """A float32 matmul runs in TensorFloat-32, unless the highest precision is asked for."""
+    return {
+        **dict.fromkeys(("int8", "float8") if has_float8 else ("int8",), 2 * bfloat16),
+        "bfloat16": bfloat16,
+        "float32": bfloat16 / 2,
+        "float32_highest": float32,
+        "float64": float64,
+    }
+
+
+def _usable(gibibytes: float) -> int:
+    return round(gibibytes * _GPU_SHARE * GiB)
+
+
+# Each family has the tile and on-chip memory of the chip that its backend's figures were set
+# against: a v5e or an H100. A chip may give its own.
 tpu = partial(
     Chip,
     platform="tpu",
@@ -73,6 +125,7 @@ tpu = partial(
     link_latency=1e-6,
     host_shape=(2, 2),
     host_bandwidth=1.6e10,
+    calibrated_as="tpu-v5e",
     source=_BOOK,
 )
 gpu = partial(
@@ -81,97 +134,198 @@ gpu = partial(
     matrix_unit=64,
     link_latency=1e-5,
     host_shape=(8,),
+    largest_node=8,
     host_bandwidth=3.2e10,
-    source=_BOOK,
+    network_bandwidth=5e10,
+    calibrated_as="h100",
+    source=_DATASHEET,
 )
 
-STAND_INS = {"tpu": "tpu-v6e", "gpu": "a100", "cpu": "cpu"}
+STAND_INS = {"tpu": "tpu-v5p", "gpu": "a100", "cpu": "cpu"}
 """For each platform, the chip that an unknown one is taken to be."""
+
+_A100 = gpu(
+    name="a100",
+    device_kind=r"A100([- ]SXM4?[- ]80GB)?$",
+    flops=_gpu_rates(3.1e14, 1.95e13, 1.95e13, has_float8=False),
+    vector_flops=1e13,
+    memory_bytes=_usable(80),
+    memory_bandwidth=2.0e12,
+    link_bandwidth=3e11,
+    network_bandwidth=2.5e10,
+    overlaps_by_default=False,
+    calibrated_as="a100",
+)
+_A100_40GB = replace(
+    _A100,
+    name="a100-40gb",
+    device_kind=r"A100[- ]SXM4?[- ]40GB$",
+    memory_bytes=_usable(40),
+    memory_bandwidth=1.555e12,
+)
+_H100 = gpu(
+    name="h100",
+    device_kind=r"\bH100( 80GB HBM3| SXM5?)?$",
+    flops=_gpu_rates(9.9e14, 6.7e13, 6.7e13),
+    vector_flops=3e13,
+    memory_bytes=_usable(80),
+    memory_bandwidth=3.35e12,
+    link_bandwidth=4.5e11,
+)
+_H200 = replace(
+    _H100,
+    name="h200",
+    device_kind=r"\bH200$",
+    memory_bytes=_usable(141),
+    memory_bandwidth=4.8e12,
+    calibrated_as="h200",
+)
+_B200 = gpu(
+    name="b200",
+    device_kind=r"\bB200$",
+    flops=_gpu_rates(2.25e15, 7.5e13, 3.7e13),
+    vector_flops=4e13,
+    memory_bytes=_usable(178),
+    memory_bandwidth=8e12,
+    link_bandwidth=9e11,
+    calibrated_as="b200",
+)
 
 CHIPS = [
     tpu(
         name="tpu-v4",
         device_kind=r"TPU v4$",
-        flops={"bfloat16": 2.75e14},
+        flops=_tpu_rates(2.75e14),
         vector_flops=4.3e12,
-        memory_bytes=32 * GiB - _TPU_RUNTIME_BYTES,
+        memory_bytes=round(30.75 * GiB),
         memory_bandwidth=1.2e12,
         link_bandwidth=4.5e10,
-        torus=_WRAPS_IN_CUBES,
+        torus=Torus(3, _torus_of_cubes),
+        largest_node=4096,
         network_bandwidth=6.25e9,
     ),
     tpu(
         name="tpu-v5e",
-        device_kind=r"TPU v5 ?(lite|e)",
-        flops={"bfloat16": 1.97e14},
+        device_kind=r"TPU v5 ?(lite|e)$",
+        flops=_tpu_rates(1.97e14, int8=3.94e14),
         vector_flops=5e12,
-        memory_bytes=16 * GiB - _TPU_RUNTIME_BYTES,
+        memory_bytes=round(15.75 * GiB),
         memory_bandwidth=8.1e11,
         link_bandwidth=4.5e10,
-        torus=_WRAPS_AT_16,
+        torus=Torus(2, _flat_torus),
+        largest_node=256,
         network_bandwidth=3.125e9,
     ),
     tpu(
         name="tpu-v5p",
         device_kind=r"TPU v5p?$",
-        flops={"bfloat16": 4.59e14},
+        flops=_tpu_rates(4.59e14, int8=9.18e14),
         vector_flops=1.4e13,
-        memory_bytes=96 * GiB - _TPU_RUNTIME_BYTES,
+        memory_bytes=95 * GiB,
         memory_bandwidth=2.8e12,
         link_bandwidth=9e10,
-        torus=_WRAPS_IN_CUBES,
+        torus=Torus(3, _torus_of_cubes),
+        largest_node=8960,
         network_bandwidth=6.25e9,
     ),
     tpu(
         name="tpu-v6e",
-        device_kind=r"TPU v6 ?(lite|e)",
-        flops={"bfloat16": 9.2e14},
+        device_kind=r"TPU v6 ?(lite|e)$",
+        flops=_tpu_rates(9.2e14, int8=1.84e15),
         vector_flops=7e12,
-        memory_bytes=32 * GiB - _TPU_RUNTIME_BYTES,
+        matrix_unit=256,
+        memory_bytes=round(31.25 * GiB),
         memory_bandwidth=1.6e12,
         link_bandwidth=9e10,
-        torus=_WRAPS_AT_16,
+        torus=Torus(2, _flat_torus),
+        largest_node=256,
+        host_bandwidth=3.2e10,
         network_bandwidth=1.25e10,
     ),
-    gpu(
-        name="a100",
-        device_kind=r"A100\b",
-        flops={"bfloat16": 3.1e14},
-        vector_flops=1e13,
-        memory_bytes=round(80 * _GPU_SHARE * GiB),
-        memory_bandwidth=2.0e12,
-        link_bandwidth=3e11,
-        network_bandwidth=2.5e10,
+    tpu(
+        name="tpu7x",
+        device_kind=r"TPU ?7x$",
+        devices=2,
+        flops=_tpu_rates(2.31e15 / 2, float8=4.6e15 / 2),
+        vector_flops=1.4e13,
+        matrix_unit=256,
+        memory_bytes=95 * GiB,
+        memory_bandwidth=7.4e12 / 2,
+        link_bandwidth=9e10,
+        torus=Torus(3, _torus_of_cubes),
+        largest_node=9216,
+        network_bandwidth=1.25e10 / 2,
+        calibrated_as="tpu-v6e",
+    ),
+    _A100,
+    _A100_40GB,
+    replace(
+        _A100,
+        name="a100-pcie",
+        device_kind=r"A100[- ](80GB PCIe|PCIE-80GB)$",
+        memory_bandwidth=1.935e12,
+        link_bandwidth=_PCIE_4,
+    ),
+    replace(
+        _A100_40GB, name="a100-40gb-pcie", device_kind=r"A100-PCIE-40GB$", link_bandwidth=_PCIE_4
     ),
     gpu(
-        name="h100",
-        device_kind=r"H100",
-        flops={"bfloat16": 9.9e14},
-        vector_flops=3e13,
-        memory_bytes=round(80 * _GPU_SHARE * GiB),
-        memory_bandwidth=3.35e12,
-        link_bandwidth=4.5e11,
-        network_bandwidth=5e10,
+        name="l4",
+        device_kind=r"\bL4$",
+        flops=_gpu_rates(1.21e14, 3.03e13, 4.7e11),
+        vector_flops=1.5e13,
+        memory_bytes=_usable(22.5),
+        memory_bandwidth=3e11,
+        link_bandwidth=_PCIE_4,
+        network_bandwidth=1.5e9,
+        overlaps_by_default=False,
+    ),
+    _H100,
+    replace(
+        _H100,
+        name="h100-pcie",
+        device_kind=r"\bH100 PCIe$",
+        flops=_gpu_rates(7.56e14, 5.1e13, 5.1e13),
+        memory_bandwidth=2e12,
+        link_bandwidth=_PCIE_5,
+    ),
+    replace(
+        _H100,
+        name="h100-nvl",
+        device_kind=r"\bH100 NVL$",
+        flops=_gpu_rates(8.35e14, 6e13, 6e13),
+        memory_bytes=_usable(94),
+        memory_bandwidth=3.9e12,
+        link_bandwidth=_PCIE_5,
+    ),
+    _H200,
+    replace(
+        _H200,
+        name="h200-nvl",
+        device_kind=r"\bH200 NVL$",
+        flops=_gpu_rates(8.35e14, 6e13, 6e13),
+        link_bandwidth=_PCIE_5,
+    ),
+    _B200,
+    replace(
+        _B200,
+        name="gb200",
+        device_kind=r"\bGB200$",
+        flops=_gpu_rates(2.5e15, 8e13, 4e13),
+        memory_bytes=_usable(184),
+        host_shape=(4,),
+        largest_node=72,
     ),
     gpu(
-        name="h200",
-        device_kind=r"H200",
-        flops={"bfloat16": 9.9e14},
-        vector_flops=3e13,
-        memory_bytes=round(141 * _GPU_SHARE * GiB),
-        memory_bandwidth=4.8e12,
-        link_bandwidth=4.5e11,
-        network_bandwidth=5e10,
-    ),
-    gpu(
-        name="b200",
-        device_kind=r"B200",
-        flops={"bfloat16": 2.25e15},
+        name="mi300x",
+        device_kind=r"\bMI300X( OAM)?$",
+        flops=_gpu_rates(1.307e15, 1.634e14, 1.634e14),
         vector_flops=4e13,
-        memory_bytes=round(192 * _GPU_SHARE * GiB),
-        memory_bandwidth=8e12,
-        link_bandwidth=9e11,
-        network_bandwidth=5e10,
+        memory_bytes=_usable(192),
+        memory_bandwidth=5.3e12,
+        link_bandwidth=7 * 6.4e10,
+        has_switch=False,
+        overlaps_by_default=False,
     ),
     Chip(
         name="cpu",

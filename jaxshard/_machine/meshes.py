@@ -8,7 +8,7 @@ Those meshes have the same shape, but their collectives have different costs.
 import itertools
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from .hardware import Hardware, chip_in
 from .network import CollectiveKind, LinearCost, Network
 
 AXIS_NAMES = ("x", "y", "z")
+_LARGE_BYTES = 2**26
 
 Nesting = tuple[tuple[int, ...], ...]
 """Nested blocks of the physical grid, outermost first. Each level has its extent along every
@@ -69,8 +70,9 @@ class Topology:
         """The cost for each device of one stage to send its shard to its counterpart in another."""
         if source == target:
             return LinearCost(0.0, 0.0)
-        pairs = self.coordinates[[list(source), list(target)]]
-        return Network(self.hardware, pairs).cost(CollectiveKind.PERMUTE, (0,))
+        network = Network(self.hardware, self.coordinates[[list(source), list(target)]])
+        least, most = (network.seconds(CollectiveKind.PERMUTE, (0,), n) for n in (0, _LARGE_BYTES))
+        return LinearCost(least, (most - least) / _LARGE_BYTES)
 
     def submeshes(self, count: int) -> Submeshes:
         """Divides the devices into `count` equal blocks, one for each stage of a pipeline.
@@ -92,14 +94,20 @@ class Topology:
         return tuple(map(tuple, np.reshape(best.order, best.sizes).tolist()))
 
     def hosts(self) -> np.ndarray:
-        """The host of each device: a block of the torus, or else a whole node."""
-        chip = chip_in(self.hardware)
+        """The host of each device: a block of the torus or the rack, or else a whole node."""
+        chip, torus = chip_in(self.hardware), self.hardware.torus
         positions = self.coordinates[:, :1]
-        if self.hardware.torus and chip.torus and chip.host_shape:
-            positions = self.coordinates.copy()
+        is_rack = not chip.torus and math.prod(chip.host_shape or ()) < (chip.largest_node or 0)
+        if chip.host_shape and (is_rack or (torus and chip.torus)):
+            positions = self.coordinates[:, : 1 + len(torus or chip.host_shape)].copy()
             for column, extent in zip(positions.T[1:], chip.host_shape):
                 column //= extent
         return np.unique(positions, axis=0, return_inverse=True)[1].ravel()
+
+    def network_axes(self, mesh: LogicalMesh) -> tuple[str, ...]:
+        """The axes of `mesh` whose collectives cross the slow network."""
+        network = self.network(mesh, mesh.names)
+        return tuple(name for axis, name in enumerate(mesh.names) if network.crosses_nodes(axis))
 
     def grid(self) -> np.ndarray:
         """The devices' indices, arranged by position. One-dimensional if they do not fill a box."""
@@ -127,7 +135,8 @@ class Topology:
         grid = self.grid()
         for blocks in _nestings(grid.shape, rank):
             if rank == 1 or all(math.prod(block) > 1 for block in blocks):
-                yield _mesh(grid, blocks)
+                mesh = _mesh(grid, blocks)
+                yield _along_links(mesh, blocks) if self.hardware.torus else mesh
 
     def _distinct(self, meshes: Iterable[LogicalMesh]) -> list[LogicalMesh]:
         """Keeps the first of any meshes whose axes have the same sizes and costs, in any order."""
@@ -173,3 +182,29 @@ def _mesh(grid: np.ndarray, blocks: Nesting) -> LogicalMesh:
     by_block = [dim * depth + level for level in range(depth) for dim in range(grid.ndim)]
     order = tuple(split.transpose(by_block).ravel().tolist())
     return LogicalMesh(AXIS_NAMES[:depth], tuple(math.prod(block) for block in blocks), order)
+
+
+def _along_links(mesh: LogicalMesh, blocks: Nesting) -> LogicalMesh:
+    """The same groups of devices, with each axis in the order of a walk through its block."""
+    devices = np.reshape(mesh.order, mesh.sizes)[np.ix_(*map(_walk, blocks))]
+    return replace(mesh, order=tuple(devices.ravel().tolist()))
+
+
+def _walk(shape: tuple[int, ...]) -> list[int]:
+    """Visits each cell of a grid, one link at a time. If it can, it ends beside its start.
+
+    >>> _walk((2, 4))
+    [0, 1, 2, 3, 7, 6, 5, 4]
+    """
+    first, *rest = [size for size in shape if size > 1] or [1]
+    if not rest:
+        return list(range(first))
+    cells = np.arange(math.prod(shape)).reshape(first, -1)[:, _walk(tuple(rest))]
+    if cells.size % 2:  # No ring has an odd length.
+        cells[1::2] = cells[1::2, ::-1]
+        return cells.ravel().tolist()
+    if len(cells) % 2:
+        cells = cells.T
+    # Weave through the rows, and leave the first column for the way back.
+    rows = (row[1:][:: -1 if number % 2 else 1] for number, row in enumerate(cells))
+    return np.concatenate([cells[0, :1], *rows, cells[:0:-1, 0]]).tolist()

@@ -5,11 +5,12 @@ waits for it, but keeps neither stage busy.
 """
 
 import functools
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+
+from jaxshard._records import Signed
 
 from .tasks import Phase, Schedule, prerequisite
 
@@ -35,10 +36,10 @@ class Bubble:
         recompute: What running forward passes again adds.
     """
 
-    ideal: float
-    imbalance: float
-    transfer: float
-    recompute: float
+    ideal: Signed
+    imbalance: Signed
+    transfer: Signed
+    recompute: Signed
 
     @property
     def total(self) -> float:
@@ -105,7 +106,9 @@ def bubble_of(schedule: Schedule, timing: Timing, useful_work: np.ndarray) -> Bu
     useful = useful_work.sum() * schedule.microbatches / schedule.stage_count
     even, free = np.broadcast_to(useful_work.mean(axis=0), useful_work.shape), 0 * timing.transfers
     timings = Timing(even, free), Timing(useful_work, free), timing._replace(work=useful_work)
-    periods: Sequence[float] = [Simulation(schedule, t).period for t in (*timings, timing)]
+    periods = [Simulation(schedule, t).period for t in (*timings, timing)]
+    # A later cause may win back some of an earlier one's loss. Then that was never lost.
+    periods = np.minimum.accumulate(periods[::-1])[::-1].tolist()
     ideal, imbalance, transfer, recompute = (np.diff([useful, *periods]) / (useful or 1)).tolist()
     return Bubble(ideal=ideal, imbalance=imbalance, transfer=transfer, recompute=recompute)
 

@@ -222,6 +222,13 @@ class RuledCall(NamedTuple):
     """The name of each factor of the op's rule."""
 
 
+class Multiplier(NamedTuple):
+    """How a matmul multiplies: so many real products in a format that a chip has a rate for."""
+
+    format: str = "bfloat16"
+    passes: int = 1
+
+
 class Op(NamedTuple):
     name: str
     kind: Kind
@@ -242,6 +249,8 @@ class Op(NamedTuple):
     call: RuledCall | None = None
     advice: str = ""
     """What to tell the user if several devices repeat the op's work."""
+    multiplier: Multiplier = Multiplier()
+    """If it uses the matrix unit."""
 
     @property
     def uses_matrix_unit(self) -> bool:

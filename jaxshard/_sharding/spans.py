@@ -167,7 +167,7 @@ def _move_collective(
         axes=decisions.names(move.axes),
         bytes=round(sent * growth),
         count=count,
-        seconds=network.cost(move.kind, move.axes).seconds(sent),
+        seconds=network.seconds(move.kind, move.axes, sent),
         source=source,
         array=str(tensor),
         before=decisions.named(move.before),

@@ -69,7 +69,7 @@ def read_collectives(
                 axes=tuple(names[axis] for axis in axes),
                 bytes=round(array.bytes * scale),
                 count=count,
-                seconds=network.cost(kind, axes).seconds(taken) * share,
+                seconds=network.seconds(kind, axes, taken) * share,
                 source=module.source(own, body),
                 array=format_type(array.dtype, array.shape),
                 is_backward=is_of_backward_pass(own[0].operation or own[1].operation),

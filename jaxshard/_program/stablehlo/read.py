@@ -28,6 +28,7 @@ from ..ops import HANDLERS, MlirOp, NoRule, handler_of
 from ..ops.handler import Handler
 from ..ops.shardy import decode_rule
 from ..placeholder import TARGET, Placeholder
+from ..precision import multiplier_of
 from ..program import Leaf, Program
 from ..sources import located, op_name, source_line
 from ..types import decode_type
@@ -145,6 +146,8 @@ class _Reader:
         )
         if op.name in _KERNEL_OPS or read.kind is Kind.MATMUL:
             read = self._with_kernel_facts(read, op)
+        if read.uses_matrix_unit:
+            read = read._replace(multiplier=multiplier_of(op, _multiplied(read, typed.operands)))
         if name == PLACEMENT and places_on_host(op):
             read = read._replace(traits=Trait.TO_HOST)
         if self.in_manual_region:
@@ -405,6 +408,14 @@ def _physical_pin(leaf: Leaf, tensor: Tensor, program: Program) -> Pin | None:
     if leaf.pin is None and not hidden:
         return None
     return (leaf.pin or (None,) * len(leaf.shape)) + ((),) * hidden
+
+
+def _multiplied(op: Op, operands: tuple[Tensor, ...]) -> Sequence[Tensor]:
+    """A kernel also takes masks and statistics, so its narrowest floats are taken to count."""
+    if op.kind is Kind.MATMUL:
+        return operands[:2]
+    floats = (tensor for tensor in operands if "float" in tensor.dtype)
+    return sorted(floats, key=lambda tensor: tensor.element_bytes)[:1]
 
 
 def _fingerprint(ops: list[Op], tensors: list[Tensor], details: list[str]) -> str:

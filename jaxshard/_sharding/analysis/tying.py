@@ -27,7 +27,7 @@ def tie(grouping: Grouping, work: Work) -> list[int]:
         for place, count in counts.items():
             traits[place.group].append((tag, place.view, place.tensor, count))
     for matmul, count in work.matmuls.items():
-        traits[matmul.result.group].append((matmul.sizes, matmul.roles, count))
+        traits[matmul.result.group].append((matmul.sizes, matmul.roles, matmul.multiplier, count))
     for kernel, count in work.kernels.items():
         traits[kernel.arrays[0].group].append((kernel.flops, count))
     colours = _number((space, frozenset(traits[g])) for g, space in enumerate(grouping.spaces))

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jaxshard._program.graph import Exchange, Graph, Kind, Op, Role, Trait
+from jaxshard._program.graph import Exchange, Graph, Kind, Multiplier, Op, Role, Trait
 
 from ..groups import Grouping, Place
 from .fusion import Fusion
@@ -28,6 +28,7 @@ class Matmul(NamedTuple):
     """For each factor of the group, the index in `sizes` of the one that it is part of."""
     shards: int
     """As `Op.shards`. The sizes are those of one shard."""
+    multiplier: Multiplier
 
 
 class KernelRun(NamedTuple):
@@ -39,6 +40,7 @@ class KernelRun(NamedTuple):
     """As `Op.shards`. The FLOPs are those of all the shards."""
     groups: int
     """Of a `ragged_dot`. Otherwise 1."""
+    multiplier: Multiplier
 
 
 class OwnCollective(NamedTuple):
@@ -137,7 +139,7 @@ def kernel_run(graph: Graph, grouping: Grouping, index: int) -> KernelRun:
     operands = (member.operand(graph, op, i) for i in range(len(op.operands)))
     results = (grouping.origins[value] for value in op.results)
     groups = graph.tensors[op.operands[2]].shape[-1] if Trait.RAGGED in op.traits else 1
-    return KernelRun((*operands, *results), op.flops, op.shards, groups)
+    return KernelRun((*operands, *results), op.flops, op.shards, groups, op.multiplier)
 
 
 def _traffic(
@@ -185,4 +187,6 @@ def matmul_of(graph: Graph, grouping: Grouping, fusion: Fusion, index: int) -> M
     )
     left, right = (member.operand(graph, op, position) for position in (0, 1))
     roles = tuple(map(role, member.factors))
-    return Matmul(left, right, result, fusion.stored[op.results[0]], sizes, roles, op.shards)
+    return Matmul(
+        left, right, result, fusion.stored[op.results[0]], sizes, roles, op.shards, op.multiplier
+    )

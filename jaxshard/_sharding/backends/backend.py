@@ -35,14 +35,8 @@ OrderedOps = Iterable[tuple[int, tuple[int, ...]]]
 @dataclass(frozen=True, kw_only=True)
 class Backend:
     # Compute.
-    matmul_efficiency: float = 1.0
-    """The share of the chip's matrix rate that a large matmul reaches."""
-    kernel_efficiency: float = 1.0
-    """The share of that rate which a kernel reaches, such as flash attention."""
     has_ragged_kernel: bool = True
     """Whether a `ragged_dot` multiplies each row by its own group alone. See `ragged_dots.py`."""
-    memory_efficiency: float = 1.0
-    """The share of its memory bandwidth that a fusion reaches."""
     fuses_into_matmul: bool = False
     """Whether the elementwise ops before and after a matmul run inside it."""
     reorder_accesses: float = 0.0

@@ -50,10 +50,6 @@ def _is_matrices(roles: tuple[str, ...], shape: tuple[int, ...]) -> bool:
 
 GPU = Backend(
     has_host_memory=True,
-    # Assumed. This compiler's own estimates of compute are too crude to fit to.
-    matmul_efficiency=0.7,
-    kernel_efficiency=0.6,
-    memory_efficiency=0.85,
     # Set against the compiled programs.
     overlaps=frozenset(CollectiveKind),
     strided_accesses=1.0,

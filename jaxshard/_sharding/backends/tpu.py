@@ -90,11 +90,7 @@ def _memory_options(budget: int, argument_bytes: int) -> dict[str, int]:
 TPU = Backend(
     has_host_memory=True,
     goes_by_peak=True,
-    # Assumed. The compiler gives no estimate for a kernel.
-    kernel_efficiency=0.6,
     # Set against the compiler's own cycle estimates.
-    matmul_efficiency=0.9,
-    memory_efficiency=0.75,
     reorder_accesses=2.0,
     launch_seconds=2e-6,
     # Set against the compiled programs.

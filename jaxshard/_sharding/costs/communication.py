@@ -1,11 +1,13 @@
 """The time of a reshard, for every pair of strategies at the ends of its edge at once.
 
-Each collective on the route takes a latency, plus a time for each byte. If the backend overlaps it
-with compute, only the part that outlasts that compute is counted. The memory traffic of packing,
-summing and unpacking the data is added.
+Each collective on the route takes the network's time for its size. If the backend overlaps it with
+compute, only the part that outlasts that compute is counted. The memory traffic of packing, summing
+and unpacking the data is added.
 """
 
+import functools
 import math
+from collections.abc import Callable, Container
 from typing import NamedTuple
 
 import numpy as np
@@ -29,7 +31,6 @@ _BIAS = 1e-3
 cheaper. Likewise an all-reduce is made a little cheaper than a reduce-scatter and an all-gather."""
 
 _ACCESSES = {
-    CollectiveKind.ALL_GATHER: 0,
     CollectiveKind.REDUCE_SCATTER: 1,
     CollectiveKind.ALL_REDUCE: 2,
     CollectiveKind.PERMUTE: 2,
@@ -38,23 +39,34 @@ _ACCESSES = {
 """The accesses that each collective makes to its operand. A gather is charged for its result."""
 
 
-class _CostTable(NamedTuple):
-    """The costs of routes, as linear functions of the bytes of the whole array.
+class _Step(NamedTuple):
+    """A collective on a route."""
 
-    Each field has a row for each strategy of the source, and a column for each of the target.
-    """
+    kind: CollectiveKind
+    axes: tuple[int, ...]
+    share: float
+    """The part of the whole array that each device puts in."""
 
-    blocking_latency: np.ndarray
-    blocking_per_byte: np.ndarray
-    hideable_latency: np.ndarray
-    hideable_per_byte: np.ndarray
-    scatter_per_byte: np.ndarray
-    local_accesses: np.ndarray
-    """The times that the whole tensor's worth of bytes is read or written on one device."""
-    communicates: np.ndarray
-    """1 where the route has a collective, else 0."""
-    changes: np.ndarray
-    """1 where the route has any move, if only a slice, else 0."""
+
+class _Route(NamedTuple):
+    steps: tuple[_Step, ...]
+    changes: bool
+    """Whether it has any move, if only a slice."""
+
+
+class _RouteTable:
+    """The routes between two lists of shardings. A few patterns serve for all the pairs."""
+
+    def __init__(self, routes: list[_Route], patterns: np.ndarray) -> None:
+        """`patterns` indexes `routes`, by the source's row and the target's column."""
+        self._patterns = patterns
+        self.steps = list(dict.fromkeys(step for route in routes for step in route.steps))
+        self._counts = np.array([[route.steps.count(s) for s in self.steps] for route in routes])
+        self.changes = np.array([float(route.changes) for route in routes])[patterns]
+
+    def total(self, figure: Callable[[_Step], float]) -> np.ndarray:
+        """For each pair of shardings, the sum of `figure` over the steps of its route."""
+        return (self._counts @ np.array(list(map(figure, self.steps)), float))[self._patterns]
 
 
 class CommunicationCosts:
@@ -62,26 +74,41 @@ class CommunicationCosts:
         self._strategies, self._compute, self._network = strategies, compute, network
         self._backend = BACKENDS[network.hardware.platform]
         self.host_bandwidth = network.hardware.host_bandwidth or math.inf
-        self._tables: dict[tuple, _CostTable] = {}
-        self._patterns: dict[int, list[float]] = {}
+        self._tables: dict[tuple, _RouteTable] = {}
+        self._routes: dict[int, _Route] = {}
+        self._step_seconds = functools.cache(self._seconds_of)
+        self._accesses = functools.cache(self._accesses_of)
 
     def seconds(self, reshard: Reshard) -> np.ndarray:
         table, size = self._table(reshard.source, reshard.target), reshard.source.tensor.bytes
-        hideable = table.hideable_latency + size * table.hideable_per_byte
-        exposed = self._exposed(hideable, reshard.hiding_flops)
-        traffic = (
-            size
-            * table.local_accesses
-            * (1 + self._backend.strided_accesses * self._is_strided(reshard))
-        )
+
+        def seconds_of(kinds: Container[CollectiveKind]) -> np.ndarray:
+            return table.total(lambda s: self._step_seconds(s, size) if s.kind in kinds else 0)
+
+        blocking = seconds_of(set(CollectiveKind) - self._backend.overlaps)
+        exposed = self._exposed(seconds_of(self._backend.overlaps), reshard.hiding_flops)
+        traffic = size * (accesses := table.total(self._accesses))
+        if self._backend.strided_accesses:
+            traffic *= 1 + self._backend.strided_accesses * self._is_strided(reshard)
         if reshard.breaks_fusion:
-            traffic += 2 * self._compute.shard_bytes(reshard.source)[:, None] * table.communicates
-        blocking = table.blocking_latency + size * table.blocking_per_byte
+            traffic += 2 * self._compute.shard_bytes(reshard.source)[:, None] * (accesses > 0)
         if PARTIAL in reshard.source.view:
-            blocking += size * table.scatter_per_byte * self._scatter_surcharge(reshard.target)
+            surcharge = self._scatter_surcharge(reshard.target)
+            blocking += seconds_of({CollectiveKind.REDUCE_SCATTER}) * surcharge
         if reshard.source.tensor.is_on_host:  # It must come to the devices, and go back.
             blocking += 2 * size * table.changes / self.host_bandwidth
         return blocking + exposed + traffic / self._compute.bandwidth
+
+    def _seconds_of(self, step: _Step, size: float) -> float:
+        kind, axes, share = step
+        seconds = self._network.seconds(kind, axes, size * share) + self._backend.launch_seconds
+        return seconds * (1 + _BIAS * (min(axes) - (kind is CollectiveKind.ALL_REDUCE)))
+
+    def _accesses_of(self, step: _Step) -> float:
+        """The times that the whole array's worth of bytes is read or written on one device."""
+        if step.kind is CollectiveKind.ALL_GATHER:
+            return step.share * math.prod(self._network.sizes[axis] for axis in step.axes)
+        return step.share * _ACCESSES[step.kind]
 
     def transfer_seconds(self, transfer: HostTransfer) -> np.ndarray:
         seconds = self._compute.shard_bytes(transfer.place) / self.host_bandwidth
@@ -119,7 +146,9 @@ class CommunicationCosts:
 
     def fails_to_scatter(self, source: Place, target: Place) -> np.ndarray:
         """Whether the route has a reduce-scatter that the compiler turns into an all-reduce."""
-        return (self._table(source, target).scatter_per_byte > 0) & self._is_too_narrow(target)
+        table = self._table(source, target)
+        scatters = table.total(lambda step: step.kind is CollectiveKind.REDUCE_SCATTER)
+        return (scatters > 0) & self._is_too_narrow(target)
 
     def changes(self, source: Place, target: Place) -> np.ndarray:
         """1 where the two shardings differ, else 0."""
@@ -131,7 +160,7 @@ class CommunicationCosts:
         axes = tuple(axis for axis, name in enumerate(self._strategies.names) if name in names)
         if not axes:
             return 0.0
-        return self._network.cost(CollectiveKind(kind), axes).seconds(collective.place.tensor.bytes)
+        return self._network.seconds(CollectiveKind(kind), axes, collective.place.tensor.bytes)
 
     def halo_seconds(self, halo: Halo) -> np.ndarray:
         strategies = self._strategies.of(halo.place.group)
@@ -147,7 +176,7 @@ class CommunicationCosts:
 
     def halo_network_seconds(self, halo: Halo, axes: tuple[int, ...], size: float) -> float:
         if halo.is_gathered:
-            return self._network.cost(CollectiveKind.ALL_GATHER, axes).seconds(size)
+            return self._network.seconds(CollectiveKind.ALL_GATHER, axes, size)
         return self._network.halo_seconds(axes, size)
 
     def halo_bytes(self, halo: Halo) -> np.ndarray:
@@ -155,17 +184,17 @@ class CommunicationCosts:
         row = shapes.prod(axis=1) / shapes[:, halo.place.view[halo.factor]]
         return halo.rows * row * halo.place.tensor.element_bytes
 
-    def _table(self, source: Place, target: Place) -> _CostTable:
+    def _table(self, source: Place, target: Place) -> _RouteTable:
         sources, targets = self._strategies.shardings(source), self._strategies.shardings(target)
         key = len(sources), sources.tobytes(), len(targets), targets.tobytes()
         if key not in self._tables:
             self._tables[key] = self._compute_table(sources, targets)
         return self._tables[key]
 
-    def _compute_table(self, sources: np.ndarray, targets: np.ndarray) -> _CostTable:
-        """Costs the route from each sharding in `sources` to each in `targets`.
+    def _compute_table(self, sources: np.ndarray, targets: np.ndarray) -> _RouteTable:
+        """Finds the route from each sharding in `sources` to each in `targets`.
 
-        The cost depends only on which axes share a dimension: `[x, -] -> [-, x]` costs the same as
+        The steps depend only on which axes share a dimension: `[x, -] -> [-, x]` has the same as
         `[-, x] -> [x, -]`. So each pair gets a code for that pattern, and each code is routed once.
         """
         count = sources.shape[1]
@@ -179,34 +208,13 @@ class CommunicationCosts:
             codes = codes * (len(slots) - PARTIAL) + (label - PARTIAL)
         patterns, examples, indices = np.unique(codes, return_index=True, return_inverse=True)
         for pattern, example in zip(patterns.tolist(), examples.tolist()):
-            if pattern not in self._patterns:
+            if pattern not in self._routes:
                 row, column = divmod(example, len(targets))
-                self._patterns[pattern] = self._route_cost(
-                    sources[row].tolist(), targets[column].tolist()
-                )
-        figures = np.array(
-            [self._patterns[pattern] for pattern in patterns.tolist()], dtype=np.float32
-        )
-        return _CostTable(*figures.T[:, indices.reshape(codes.shape)].astype(np.float64))
+                self._routes[pattern] = self._route(sources[row].tolist(), targets[column].tolist())
+        routes = [self._routes[pattern] for pattern in patterns.tolist()]
+        return _RouteTable(routes, indices.reshape(codes.shape))
 
-    def _route_cost(self, source: list[int], target: list[int]) -> list[float]:
-        """One entry of each field of `_CostTable`, in their order."""
+    def _route(self, source: list[int], target: list[int]) -> _Route:
         moves = route(source, target, max(source + target, default=0) + 1, self._network)
-        times = np.zeros((2, 2))  # blocking and hideable, by latency and time for each byte
-        scatter = accesses = 0.0
-        for move in moves:
-            if move.kind is not None:
-                share = move.share(self._network.sizes)
-                latency, per_byte = self._network.cost(move.kind, move.axes)
-                latency += self._backend.launch_seconds
-                bias = 1 + _BIAS * (min(move.axes) - (move.kind is CollectiveKind.ALL_REDUCE))
-                times[int(move.kind in self._backend.overlaps)] += (
-                    latency * bias,
-                    per_byte * share * bias,
-                )
-                if move.kind is CollectiveKind.REDUCE_SCATTER:
-                    scatter = per_byte * share
-                accesses += share * _ACCESSES[move.kind]
-                if move.kind is CollectiveKind.ALL_GATHER:
-                    accesses += share * math.prod(self._network.sizes[axis] for axis in move.axes)
-        return [*times.ravel(), scatter, accesses, any(move.kind for move in moves), bool(moves)]
+        steps = (_Step(m.kind, m.axes, m.share(self._network.sizes)) for m in moves if m.kind)
+        return _Route(tuple(steps), bool(moves))

@@ -5,12 +5,14 @@ ops pay for both. Shards are padded to the chip's tiles, so splitting a small di
 nothing.
 """
 
+import functools
 from collections.abc import Iterator
 
 import numpy as np
 
-from jaxshard._machine.hardware import Hardware, chip_in
-from jaxshard._program.graph import IDLE
+from jaxshard._machine.chips import Chip
+from jaxshard._machine.hardware import Hardware, calibration_of, chip_in, speed_of
+from jaxshard._program.graph import IDLE, Multiplier
 
 from ..analysis.memory_order import StoredOperand
 from ..analysis.work import KernelRun, Matmul, Work
@@ -23,8 +25,10 @@ class ComputeCosts:
     def __init__(self, strategies: Strategies, hardware: Hardware) -> None:
         self._strategies, self._hardware = strategies, hardware
         self.backend, self._chip = BACKENDS[hardware.platform], chip_in(hardware)
-        self.flops = hardware.flops * self.backend.matmul_efficiency
-        self.bandwidth = hardware.memory_bandwidth * self.backend.memory_efficiency
+        self._calibration = calibration_of(hardware)
+        self.flops = hardware.flops * self._calibration.matmul_efficiency
+        self.bandwidth = hardware.memory_bandwidth * self._calibration.memory_efficiency
+        self._speed = functools.cache(self._speed_of)
         self._bytes: dict[tuple, np.ndarray] = {}
 
     def seconds(self, work: Work) -> Iterator[tuple[int, np.ndarray]]:
@@ -47,7 +51,11 @@ class ComputeCosts:
     def kernel_seconds(self, kernel: KernelRun) -> np.ndarray:
         is_split = self._strategies.of(kernel.arrays[0].group) != IDLE
         ways = np.where(is_split, self._strategies.sizes, 1).prod(axis=1) * kernel.shards
-        rate = self._hardware.flops * self.backend.kernel_efficiency
+        rate = (
+            self._hardware.flops
+            * self._calibration.kernel_efficiency
+            * self._speed(kernel.multiplier)
+        )
         flops = kernel.flops * (1 if self.backend.has_ragged_kernel else kernel.groups)
         traffic = sum(map(self.shard_bytes, kernel.arrays))
         return np.maximum(flops / ways / rate, traffic / self.bandwidth)
@@ -98,22 +106,27 @@ class ComputeCosts:
     def matmul_seconds(self, matmul: Matmul) -> np.ndarray:
         roles = np.array([*matmul.roles, -1])[self._strategies.of(matmul.result.group)]
         batch, rows, columns, depth = (np.array(matmul.sizes) / self._strategies.ways(roles, 4)).T
-        side, (streamed, _) = self._chip.matrix_unit, self._chip.tile
-        # One operand is held in the matrix unit while the other streams through it.
-        area = np.minimum(
-            _round_up(rows, streamed) * _round_up(columns, side),
-            _round_up(rows, side) * _round_up(columns, streamed),
-        )
-        flops = 2 * batch * area * _round_up(depth, side)
+        flops = batch * padded_flops(self._chip, rows, columns, depth)
         traffic = self.shard_bytes(matmul.left) + self.shard_bytes(matmul.right)
         traffic = traffic + self.shard_bytes(matmul.result) * matmul.writes_result
-        return np.maximum(flops / self._matmul_rate(matmul), traffic / self.bandwidth)
+        rate = self.flops * self._speed(matmul.multiplier)
+        return self._calibration.matmul_seconds(flops / rate, traffic / self.bandwidth)
 
-    def _matmul_rate(self, matmul: Matmul) -> float:
-        """The FLOP/s for the slower operand's dtype. `Hardware.flops` is the rate for bfloat16."""
-        rates, usual = self._chip.flops, self._chip.flops["bfloat16"]
-        slowest = min(rates.get(side.tensor.dtype, usual) for side in (matmul.left, matmul.right))
-        return self.flops * (slowest / usual)
+    def _speed_of(self, multiplier: Multiplier) -> float:
+        return speed_of(self._hardware, multiplier.format) / multiplier.passes
+
+
+def padded_flops(
+    chip: Chip, rows: np.ndarray, columns: np.ndarray, depth: np.ndarray
+) -> np.ndarray:
+    """The FLOPs that a matmul takes up. One operand is held in the matrix unit, whose size it is
+    padded to, while the other streams through it."""
+    side, (streamed, _) = chip.matrix_unit, chip.tile
+    area = np.minimum(
+        _round_up(rows, streamed) * _round_up(columns, side),
+        _round_up(rows, side) * _round_up(columns, streamed),
+    )
+    return 2 * area * _round_up(depth, side)
 
 
 def _round_up(sizes: np.ndarray, multiple: int) -> np.ndarray:
