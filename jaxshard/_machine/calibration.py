@@ -45,6 +45,10 @@ class Calibration:
     """The share of that rate which a kernel reaches, such as flash attention."""
     memory_efficiency: float = 1.0
     """The share of the memory bandwidth that a fusion reaches."""
+    fft_efficiency: float = 1.0
+    """The share of the vector rate that an FFT reaches."""
+    lookup_seconds: float = 0.0
+    """What a gather or a scatter takes for each index, beside its memory traffic."""
     launch_seconds: float = 0.0
     """What the smallest matmul takes."""
     ridge: float = 0.0
@@ -55,7 +59,7 @@ class Calibration:
     curves: tuple[Curve, ...] = ()
 
     def __post_init__(self) -> None:
-        shares = self.matmul_efficiency, self.kernel_efficiency, self.memory_efficiency
+        shares = (share for name, share in vars(self).items() if name.endswith("_efficiency"))
         if min(*shares, *(rate.speed for rate in self.rates)) <= 0:
             raise ValueError("every efficiency and speed must be positive")
         for kind, devices, _, sizes, slowdowns in self.curves:

@@ -104,11 +104,6 @@ class Topology:
                 column //= extent
         return np.unique(positions, axis=0, return_inverse=True)[1].ravel()
 
-    def network_axes(self, mesh: LogicalMesh) -> tuple[str, ...]:
-        """The axes of `mesh` whose collectives cross the slow network."""
-        network = self.network(mesh, mesh.names)
-        return tuple(name for axis, name in enumerate(mesh.names) if network.crosses_nodes(axis))
-
     def grid(self) -> np.ndarray:
         """The devices' indices, arranged by position. One-dimensional if they do not fill a box."""
         order = np.lexsort(self.coordinates.T[::-1])

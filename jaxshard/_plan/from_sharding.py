@@ -70,6 +70,7 @@ def stage_of(decisions: Decisions, program: Program) -> Stage:
             *_indivisible(decisions, arguments + buffers),
         ),
         parallelism=parallelism(decisions),
+        network_axes=decisions.network_axes,
         _mesh=decisions.solved.mesh,
         _annotations=annotations_of(decisions),
     )

@@ -51,6 +51,7 @@ class Stage:
         memory_curve: The most bytes in use in each of up to 120 stretches of the call.
         largest_buffers: The largest buffers that are live at the peak.
         parallelism: What each axis of the mesh does, such as "FSDP" or "tensor parallel".
+        network_axes: The axes of the mesh that cross the slow network between nodes or slices.
         notes: What the planner had to assume or to replicate.
     """
 
@@ -66,6 +67,7 @@ class Stage:
     host_bytes: int = 0
     memory_curve: tuple[int, ...] = ()
     parallelism: tuple[str, ...] = ()
+    network_axes: tuple[str, ...] = ()
     _mesh: LogicalMesh = field(repr=False)
     _annotations: Annotations | None = field(default=None, repr=False)
     """The constraints inside the program. `None` in a pipeline, where each routine has its own."""

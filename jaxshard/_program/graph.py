@@ -194,6 +194,7 @@ class Trait(enum.Flag):
     TRANSPOSE = enum.auto()  # permutes the dimensions
     KEEPS_MEMORY_ORDER = enum.auto()  # its result has the memory order of its operand
     PICKS = enum.auto()  # reads only the elements that it returns
+    INDEXED = enum.auto()  # a gather or a scatter: after its arrays comes an index for each window
     READS_SLICE = enum.auto()  # reads at a run-time offset, as a scan reads one layer of a stack
     WRITES_SLICE = enum.auto()  # writes its second operand at a run-time offset
     SHIFTS = enum.auto()  # adds or drops rows at the ends of a dimension

@@ -39,6 +39,12 @@ class Decisions:
         sizes = np.array([self.shard_bytes(b.place) * b.scale for b in buffers])
         return round(live_bytes(lifetimes, sizes).max()) if buffers else 0
 
+    @property
+    def network_axes(self) -> tuple[str, ...]:
+        """The axes whose collectives cross the slow network."""
+        network = self.mesh_costs.network
+        return self.names(list(filter(network.crosses_nodes, range(len(network.sizes)))))
+
     def choice(self, group: int) -> int:
         """The index of the strategy that `group` takes."""
         return self.assignment[self.model.classes[group]]

@@ -65,6 +65,12 @@ def _headline(plan: PlanRecord) -> Iterator[Fact]:
     if plan.alternatives and not plan.pipeline:
         devices += ", no pipeline"
     yield Fact("mesh", mesh_text(plan), devices)
+    if crossing := plan.stages[0].network_axes:
+        yield Fact(
+            "slow network", "+".join(crossing), f"of the mesh, between {plan.hardware.nodes} nodes"
+        )
+    elif plan.pipeline and plan.hardware.nodes > 1:
+        yield Fact("slow network", "between stages", f"only, on {plan.hardware.nodes} nodes")
     if plan.strategy:
         yield Fact("strategy", plan.strategy)
     yield _time(plan)
@@ -187,7 +193,7 @@ def _collectives(plan: PlanRecord) -> Table:
         for c in collectives
     ]
     header = columns(
-        "kind", "`axes", "`array", "+`shardings", "#bytes", "#count", "#total time", "+", "`source"
+        "kind", "`axes", "`array", "`shardings", "#bytes", "#count", "#total time", "+", "`source"
     )
     return Table(header, rows, SHOWN_COLLECTIVES)
 
@@ -212,7 +218,7 @@ def _memory(plan: PlanRecord) -> Section:
     stage = max(plan.stages, key=lambda stage: stage.peak_bytes)
     elements: list[Element] = [array_table(stage.largest_buffers, axis_sizes(plan))]
     if stage.memory_curve:
-        resident = sum(array.bytes_per_device for array in stage.arguments)
+        resident = stage._argument_bytes
         elements.insert(
             0, Figure(lambda: memory_chart(stage.memory_curve, resident, plan.memory_budget))
         )

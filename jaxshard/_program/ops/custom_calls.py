@@ -6,10 +6,15 @@ To give one custom call a rule of its own, register a handler under the name of 
 from ..compat import PLACEMENT
 from ..graph import Rule, Trait
 from ..placeholder import TARGET, Placeholder
-from .handler import MlirOp, handler, no_flops
+from .handler import MlirOp, guessed_flops, handler, no_flops
+from .linalg import library_flops
 
 
-@handler("stablehlo.custom_call")
+def _flops(op: MlirOp, rule: Rule) -> float:
+    return (library_flops(op.mlir.attributes["call_target_name"].value) or guessed_flops)(op, rule)
+
+
+@handler("stablehlo.custom_call", flops=_flops)
 def custom_call(op: MlirOp) -> Rule:
     """JAX attaches a rule to some custom calls, such as LAPACK's. Summed factors stay whole, since
     nothing would add up the partial sums."""

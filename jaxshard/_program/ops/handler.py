@@ -85,7 +85,7 @@ def flops_per_element(count: Callable[[float], float]) -> Callable[[MlirOp, Rule
     return flops
 
 
-_guessed_flops = flops_per_element(lambda log_n: log_n)
+guessed_flops = flops_per_element(lambda log_n: log_n)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,7 +94,7 @@ class Handler:
     """Which dimensions may be split across devices, and what a split means."""
     kind: Kind = Kind.UNFUSED
     """How it fuses with its neighbours, and what memory it takes."""
-    flops: Callable[[MlirOp, Rule], float] = _guessed_flops
+    flops: Callable[[MlirOp, Rule], float] = guessed_flops
     """The FLOPs of one run, summed over all devices."""
     traits: Trait = Trait.NONE
     attributes: tuple[str, ...] = ()

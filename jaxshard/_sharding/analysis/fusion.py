@@ -45,6 +45,10 @@ class Fusion:
         times = [self.times[root] for root in self.fusions[op]]
         return min(times), max(times)
 
+    def renames(self, op: Op) -> bool:
+        """Whether `op` is only a new name for a stored value. The compiler drops a user's pin."""
+        return op.kind in (Kind.ALIAS, Kind.PIN) and self.stored[op.operands[0]]
+
 
 def fuse(
     graph: Graph, free: list[bool], behind_barrier: set[int], into_matmul: bool, postponement: int

@@ -17,7 +17,7 @@ from .fusion import Fusion
 from .memory_order import StoredOperand
 
 _WRITERS = (Kind.STORE, Kind.RESULT)
-_SHARING = (Kind.ALIAS, Kind.ENTER, Kind.UPDATE)
+_SHARING = (Kind.ALIAS, Kind.PIN, Kind.ENTER, Kind.UPDATE)
 
 
 class Moved(NamedTuple):
@@ -128,7 +128,9 @@ class _Liveness:
             if op.kind not in _SHARING or not self.fusion.stored[op.operands[0]]:
                 continue
             value, heir, owner = op.operands[0], op.results[0], self.owner[op.operands[0]]
-            only_reads = op.kind is Kind.ALIAS or (
+            if op.kind is Kind.PIN and not self.fusion.stored[heir]:
+                continue  # It is fused into its users, which read its operand.
+            only_reads = self.fusion.renames(op) or (
                 op.kind is Kind.ENTER and heir not in self.overwritten
             )
             is_writable = not self._is_argument(owner) or owner in self.donated

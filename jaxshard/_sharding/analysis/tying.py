@@ -23,7 +23,7 @@ _AFFORDABLE_CLASSES = 900
 def tie(grouping: Grouping, work: Work) -> list[int]:
     """Returns the class of each group. Classes are numbered from 0, in program order."""
     traits: dict[int, list[Hashable]] = defaultdict(list)
-    for tag, counts in enumerate((work.accesses, work.arithmetic)):
+    for tag, counts in enumerate((work.accesses, work.arithmetic, work.transforms, work.lookups)):
         for place, count in counts.items():
             traits[place.group].append((tag, place.view, place.tensor, count))
     for matmul, count in work.matmuls.items():

@@ -69,6 +69,10 @@ class Work(NamedTuple):
     """Reads or writes of a whole tensor."""
     arithmetic: dict[Place, float]
     """Operations on each element of a tensor."""
+    transforms: dict[Place, float]
+    """The same, in FFTs."""
+    lookups: dict[Place, float]
+    """Gathers and scatters, by their indices."""
     matmuls: dict[Matmul, float]
     stored_operands: dict[StoredOperand, float]
     halos: dict[Halo, float]
@@ -92,6 +96,8 @@ def count_work(
         if op.kind in (Kind.ENTER, Kind.RESULT) and grouping.free[op.operands[0]]:
             work.accesses[member.operand(graph, op, 0)] += op.repeats
         if op.kind in _MOVE_NOTHING or not op.results or grouping.free[op.results[0]]:
+            continue
+        if fusion.renames(op) and fusion.stored[op.results[0]]:
             continue
         result = grouping.origins[op.results[0]]
         if Trait.KERNEL in op.traits:
@@ -118,7 +124,11 @@ def count_work(
         if op.kind in (Kind.REDUCE, Kind.UNFUSED):
             operands = (member.operand(graph, op, i) for i in range(len(op.operands)))
             largest = max([result, *operands], key=lambda place: place.tensor.bytes)
-            work.arithmetic[largest] += op.repeats * _flops_per_element(op, largest)
+            operations = work.transforms if Trait.FFT in op.traits else work.arithmetic
+            operations[largest] += op.repeats * _flops_per_element(op, largest)
+        if Trait.INDEXED in op.traits:
+            indices = member.operand(graph, op, len(op.results))
+            work.lookups[indices] += op.repeats
         for factor, own in enumerate(member.factors):
             if own >= 0 and (split := op.rule.factors[own]).halo:
                 place = member.operand(graph, op, 0)

@@ -6,7 +6,7 @@ nothing.
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -37,9 +37,11 @@ class ComputeCosts:
             if not place.tensor.is_on_host:
                 yield place.group, self.shard_bytes(place) * (accesses / self.bandwidth)
         if rate := self._hardware.vector_flops:
-            for place, operations in work.arithmetic.items():
-                seconds_per_byte = operations / rate / (place.tensor.element_bytes or 1)
-                yield place.group, self.shard_bytes(place) * seconds_per_byte
+            yield from self._arithmetic(work.arithmetic, rate)
+            yield from self._arithmetic(work.transforms, rate * self._calibration.fft_efficiency)
+        for place, count in work.lookups.items():
+            windows = self._strategies.shard_shapes(place)[:, :-1].prod(axis=1)
+            yield place.group, windows * (count * self._calibration.lookup_seconds)
         for matmul, count in work.matmuls.items():
             yield matmul.result.group, count * self.matmul_seconds(matmul)
         for kernel, count in work.kernels.items():
@@ -47,6 +49,13 @@ class ComputeCosts:
         for read, count in work.stored_operands.items():
             accesses = count * self.reorder_accesses(read)
             yield read.place.group, self.shard_bytes(read.place) * accesses / self.bandwidth
+
+    def _arithmetic(
+        self, operations: Mapping[Place, float], rate: float
+    ) -> Iterator[tuple[int, np.ndarray]]:
+        for place, count in operations.items():
+            seconds_per_byte = count / rate / (place.tensor.element_bytes or 1)
+            yield place.group, self.shard_bytes(place) * seconds_per_byte
 
     def kernel_seconds(self, kernel: KernelRun) -> np.ndarray:
         is_split = self._strategies.of(kernel.arrays[0].group) != IDLE
