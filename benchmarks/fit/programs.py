@@ -14,6 +14,7 @@ from jaxshard._api.calls import Convention
 from jaxshard._api.options import parse_options
 from jaxshard._api.target import find_target
 from jaxshard._api.tracing import trace
+from jaxshard._machine.calibration import Calibration
 from jaxshard._machine.detect import described
 from jaxshard._machine.hardware import Hardware
 from jaxshard._machine.meshes import LogicalMesh
@@ -40,9 +41,9 @@ class Recorded:
     record: dict
     """The referee's score, or the published run."""
 
-    def decisions(self) -> Decisions:
-        """Shards what the pins leave open, under the figures that are in force now."""
-        hardware = Hardware.preset(self.preset)
+    def decisions(self, calibration: Calibration | None = None) -> Decisions:
+        """Shards what the pins leave open. By default, under the figures that are in force."""
+        hardware = replace(Hardware.preset(self.preset), _calibration=calibration)
         model = build_model(self.graph, BACKENDS[hardware.platform])
         topology = described(hardware, self.mesh.device_count)
         search = MeshSearch(model, topology, self.mesh, report=lambda _: None)

@@ -1,5 +1,6 @@
 """`autoshard`, and the `ShardedFunction` that it returns."""
 
+import contextlib
 import functools
 import os
 import threading
@@ -10,7 +11,7 @@ from typing import Any, overload
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxshard._errors import PlanError, warn
+from jaxshard._errors import MemoryBudgetError, PlanError, warn
 from jaxshard._machine.detect import Device
 from jaxshard._machine.hardware import Hardware
 from jaxshard._pipeline.placement import Placement
@@ -174,13 +175,23 @@ class ShardedFunction:
         with self._lock:
             found = _lookup(self._executables, typed_key) or self._executables.get(plain_key)
             if found is None:
-                found = self._planned(call, self._options, use_local_devices)
+                found = self._planned_in_place(call, use_local_devices)
                 uses_mesh = found.program.is_explicit or found.program.is_on_arguments_devices
                 self._executables[typed_key if uses_mesh else plain_key] = found
                 if not uses_mesh:  # State that the plan puts on the host comes back from there.
                     homes = (leaf.memory_kind for leaf in found.program.arguments)
                     self._executables.setdefault((untyped, *homes), found)
             return found
+
+    def _planned_in_place(self, call: Call, use_local_devices: bool) -> Executable:
+        """Plans a new signature. If a larger call has placed its arrays, as before a short last
+        batch, they stay where they are unless that does not fit."""
+        options = self._options
+        earlier = (each for each in self._executables.values() if each.has_placed(call))
+        if options.plan is None and options.like is None and (host := next(earlier, None)):
+            with contextlib.suppress(MemoryBudgetError):
+                return self._planned(call, replace(options, like=host.plan), use_local_devices)
+        return self._planned(call, options, use_local_devices)
 
     def _planned(self, call: Call, options: Options, use_local_devices: bool = False) -> Executable:
         mesh = _named_mesh(call, options)

@@ -20,9 +20,10 @@ y: 4 ms
 
 The files, in the order in which data flows:
 
-    chips.py      the figures of each known chip
-    hardware.py   `Hardware`: a chip's figures, and how many are wired together
-    detect.py     makes a `Topology` from real devices, or from a `Hardware`
-    meshes.py     `Topology`: where each device sits, and the meshes that can be laid over them
-    network.py    `Network`: the cost of a collective over some axes of one mesh
+    chips.py        the figures of each known chip
+    calibration.py  how far each falls short of them, by measurement
+    hardware.py     `Hardware`: a chip's figures, and how many are wired together
+    detect.py       makes a `Topology` from real devices, or from a `Hardware`
+    meshes.py       `Topology`: where each device sits, and the meshes that can be laid over them
+    network.py      `Network`: the cost of a collective over some axes of one mesh
 """

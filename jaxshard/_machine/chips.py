@@ -255,7 +255,6 @@ CHIPS = [
         torus=Torus(3, _torus_of_cubes),
         largest_node=9216,
         network_bandwidth=1.25e10 / 2,
-        calibrated_as="tpu-v6e",
     ),
     _A100,
     _A100_40GB,

@@ -90,6 +90,13 @@ class Catalogue:
                     touched[layer][var] = None
         return list(map(list, touched))
 
+    @property
+    def state(self) -> set[Var]:
+        """The arrays that no microbatch brings: weights, and whatever else is carried."""
+        calls = filter(None, (own[0].passes.get(Phase.FORWARD) for own in self.variants))
+        read = {var for call in calls for var in call.inputs if var not in self.split.copies}
+        return {var for var in read if not self.is_looped(var)} | {*self.split.carried.values()}
+
     def waiting_for(self, phase: Phase, passes: Passes) -> list[Var]:
         """The arrays that a layer keeps, for one microbatch, until `phase` runs."""
         made = {var for p, call in passes.items() if p >= phase for var in call.outputs}

@@ -67,7 +67,15 @@ class ShardedRoutines:
 
     @functools.cached_property
     def parallelism(self) -> tuple[str, ...]:
-        return parallelism(self.decisions)
+        graph, producers = self.decisions.model.graph, self.decisions.producers
+        state = set(map(self.catalogue.array, self.catalogue.state))
+        # A routine's argument has its shared array as an operand.
+        arrays = {
+            a.value: graph.ops[producers[a.value]].operands or (a.value,) for a in graph.arguments
+        }
+        return parallelism(
+            self.decisions, {v for v, (array,) in arrays.items() if array not in state}
+        )
 
     def repeated_sums(self) -> RepeatedSums | None:
         """The gradients that are summed across a stage's devices for each microbatch."""

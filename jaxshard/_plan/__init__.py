@@ -15,6 +15,7 @@ In the order in which data flows:
     from_sharding.py    builds a plan from the solution for one mesh
     from_pipeline.py    builds a plan from the result of a pipeline search
     budget.py           the default memory budget, and the error when no plan fits
+    divisibility.py     tells which arrays are replicated only because of their shapes
     record.py           a plan's fields, whose parts are in stage.py and pipeline.py
     plan.py             the public `Plan`: the record, with methods for what follows
     storage.py          saves and loads JSON, and checks.py validates what was loaded

@@ -6,12 +6,15 @@ from jaxshard._errors import MemoryBudgetError
 from jaxshard._machine.hardware import Hardware
 from jaxshard._units import format_bytes
 
+from .divisibility import indivisible
 from .plan import Plan
 from .render.text import table_lines
 from .views.arrays import array_table, axis_sizes
 
 _HEADROOM = 0.05
 """The share of a device that the default budget leaves for the memory model's error."""
+_WORTH_PADDING = 0.05
+"""The share of the budget that an array must take for its shape to be named as the obstacle."""
 
 
 def default_budget(hardware: Hardware) -> int:
@@ -37,6 +40,7 @@ def does_not_fit(leanest: Plan, minimum: int, remedies: Sequence[str] = ()) -> M
         f"{devices} devices. The leanest plan found needs {format_bytes(minimum)}{where}: "
         f"memory_budget={minimum} can be met. Its largest buffers:",
         *table_lines(array_table(stage.largest_buffers, axis_sizes(leanest))),
+        *indivisible(stage._mesh, stage.largest_buffers, budget * _WORTH_PADDING)[:1],
         f"{', '.join(advice[:-1])}, or {advice[-1]}.",
     ]
     return MemoryBudgetError("\n".join(lines), minimum)

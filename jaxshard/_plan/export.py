@@ -133,5 +133,6 @@ def _losses(plan: PlanRecord) -> Iterator[str]:
         yield "The computing of the largest temporary in pieces. The program may not fit."
     if plan._rewrites.partial_sums > 1:
         yield "The summing of accumulated gradients across devices once, after their loop."
-    if annotations.has_memory_limit:
-        yield "The compiler options that hold it to the memory budget. The program may not fit."
+    if plan.compiler_options:
+        risk = " The program may not fit." * annotations.has_memory_limit
+        yield f"The compiler options that it assumes.{risk} They are {plan.compiler_options}."

@@ -171,6 +171,7 @@ def _stage(candidate: CutPipeline, program: Program, stage: int, notes: tuple[st
             *rewrite_notes(Rewrites(1, split.partial_sums)),
         ),
         parallelism=sharded.parallelism,
+        network_axes=sharded.decisions.network_axes,
         _mesh=replace(sharded.mesh, order=tuple(devices[i] for i in sharded.mesh.order)),
     )
 

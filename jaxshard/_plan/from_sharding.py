@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxshard._program.graph import Graph, Kind, Trait
-from jaxshard._program.notation import format_type
 from jaxshard._program.program import Leaf, Program
 from jaxshard._program.sources import located
 from jaxshard._sharding.collectives import merged
@@ -16,8 +15,8 @@ from jaxshard._sharding.groups import Place
 from jaxshard._sharding.notes import notes_of
 from jaxshard._sharding.parallelism import parallelism
 from jaxshard._sharding.spans import span_cost
-from jaxshard._units import format_bytes
 
+from .divisibility import indivisible
 from .plan import Plan
 from .record import NO_BOUND
 from .stage import PlannedArray, Stage
@@ -67,7 +66,7 @@ def stage_of(decisions: Decisions, program: Program) -> Stage:
         notes=(
             *notes_of(decisions),
             *([_MEMORY_LIMIT_NOTE] if decisions.mesh_costs.has_memory_limit else []),
-            *_indivisible(decisions, arguments + buffers),
+            *indivisible(decisions.solved.mesh, arguments + buffers, _LARGE_BYTES),
         ),
         parallelism=parallelism(decisions),
         network_axes=decisions.network_axes,
@@ -148,25 +147,3 @@ def memory_curve(bytes_in_use: np.ndarray) -> tuple[int, ...]:
     """Downsamples memory over time, keeping the maximum of each stretch."""
     stretches = np.array_split(bytes_in_use, min(_CURVE_POINTS, len(bytes_in_use)))
     return tuple(math.ceil(stretch.max()) for stretch in stretches)
-
-
-def _indivisible(decisions: Decisions, arrays: Sequence[PlannedArray]) -> list[str]:
-    """A note for each large replicated array whose longest dimension cannot be split evenly."""
-    sizes = dict(zip(decisions.solved.mesh.names, decisions.solved.mesh.sizes))
-    notes: dict[str, str] = {}
-    for array in arrays:
-        used = {name for axes in array.layout for name in axes}
-        copies = math.prod(size for name, size in sizes.items() if name not in used)
-        if copies == 1 or array.bytes_per_device < _LARGE_BYTES:
-            continue
-        length = max(array.shape)
-        ways = copies * math.prod(sizes[name] for name in array.layout[array.shape.index(length)])
-        if length % ways:
-            notes.setdefault(
-                array.path,
-                f"{array.path}, {format_type(array.dtype, array.shape)}, is held in {copies} "
-                f"copies: {format_bytes(array.bytes_per_device)} on each device, where a split "
-                f"would take {format_bytes(array.bytes_per_device / copies)}. {length} does not "
-                f"divide by {ways}; {math.ceil(length / ways) * ways} would.",
-            )
-    return list(notes.values())

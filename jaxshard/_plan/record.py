@@ -9,10 +9,11 @@ from typing import Any
 from jax.sharding import Mesh
 
 from jaxshard._errors import PlanError
-from jaxshard._machine.hardware import Hardware
+from jaxshard._machine.hardware import Hardware, chip_in
 from jaxshard._pipeline.placement import Placement
 from jaxshard._program.annotations import Annotations, Retention, Rewrites, RuledSplit
 from jaxshard._program.specs import AnyMesh
+from jaxshard._sharding.backends import BACKENDS
 from jaxshard._sharding.collectives import Collective, merged
 
 from .pipeline import Alternative, Layer, Pipeline
@@ -146,6 +147,15 @@ class PlanRecord:
         if parts:
             return ", ".join(parts)
         return "one device" if stage._mesh.device_count == 1 else ""
+
+    @property
+    def compiler_options(self) -> dict[str, int]:
+        """The options of XLA that the costs rest on. Those that the user gives take their place."""
+        backend, stage = BACKENDS[self.hardware.platform], self.stages[0]
+        options = dict(backend.assumed_options(chip_in(self.hardware)))
+        if stage._annotations is not None and stage._annotations.has_memory_limit:
+            options |= backend.memory_options(self.memory_budget, stage._argument_bytes)
+        return options
 
     def _all_annotations(self) -> list[Annotations]:
         own = self.pipeline._routines if self.pipeline else ()

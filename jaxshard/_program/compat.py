@@ -91,14 +91,18 @@ def is_out_of_memory(error: jax.errors.JaxRuntimeError) -> bool:
     return getattr(error, "error_code_string", None) == "RESOURCE_EXHAUSTED"
 
 
+def is_callback(name: str) -> bool:
+    """Whether an op calls back into Python: by a custom call, or on a TPU by a send."""
+    return name.endswith(("_callback", "stablehlo.send"))
+
+
 def has_callback(lowered: jax.stages.Lowered) -> bool:
-    """Whether the module calls back into Python: by a custom call, or on a TPU by a send."""
     found = []
 
     def visit(op: ir.Operation) -> ir.WalkResult:
         is_call = op.name == "stablehlo.custom_call"
         name = op.attributes["call_target_name"].value if is_call else op.name
-        found.append(name.endswith(("_callback", "stablehlo.send")))
+        found.append(is_callback(name))
         return ir.WalkResult.ADVANCE
 
     module: Any = lowered.compiler_ir()

@@ -42,21 +42,31 @@ class _WeightUse(NamedTuple):
     is_convolution: bool = False
 
 
-def parallelism(decisions: Decisions) -> tuple[str, ...]:
-    """For each axis, words such as "FSDP" or "tensor parallel"."""
+def parallelism(decisions: Decisions, fed: set[int] | None = None) -> tuple[str, ...]:
+    """For each axis, words such as "FSDP" or "tensor parallel". `fed` has the arguments that come
+    from the batch, if those are known, as in a pipeline."""
     graph = decisions.model.graph
-    batch = decisions.model.batch
-    fed = {value for value, dim in enumerate(batch) if dim is not None}
     products = list(_products(graph))
+    batch: list[int | None] = [0] * len(graph.tensors)
+    if fed is None:
+        fed, batch = _batch(graph, decisions.model.batch, products)
+    sources = _weight_sources(graph, fed)
+    namer = _AxisNamer(decisions, batch, sources, list(_weight_uses(graph, products, sources)))
+    return tuple(map(namer.words, decisions.solved.mesh.names))
+
+
+def _batch(
+    graph: Graph, dims: list[int | None], products: list[_Product]
+) -> tuple[set[int], list[int | None]]:
+    """The values that come from the batch, and for each value the dimension that is the batch."""
+    fed = {value for value, dim in enumerate(dims) if dim is not None}
     multiplied = {operand.value for operands, _ in products for operand in operands}
     given = {argument.value for argument in graph.arguments} - carried_arguments(graph)
     single = {value for value in given if graph.tensors[value].shape[:1] == (1,)}
     # Microbatches hide the batch, as does a batch of one.
-    if fed.isdisjoint(multiplied) or (single and not batch_arguments(graph, batch)):
-        fed, batch = single or given, [0] * len(batch)
-    sources = _weight_sources(graph, fed)
-    namer = _AxisNamer(decisions, batch, sources, list(_weight_uses(graph, products, sources)))
-    return tuple(map(namer.words, decisions.solved.mesh.names))
+    if fed.isdisjoint(multiplied) or (single and not batch_arguments(graph, dims)):
+        return single or given, [0] * len(dims)
+    return fed, dims
 
 
 def _weight_sources(graph: Graph, fed: set[int]) -> dict[int, int]:
@@ -126,6 +136,7 @@ class _AxisNamer:
     ) -> None:
         self._decisions, self._graph = decisions, decisions.model.graph
         self._batch, self._sources, self._uses = batch, sources, uses
+        self._argument_size = sum(self._graph.tensors[a.value].size for a in self._graph.arguments)
 
     def words(self, axis: str) -> str:
         flops: dict[str, float] = defaultdict(float)
@@ -146,6 +157,9 @@ class _AxisNamer:
             for operand in (use.weight, use.input)
         )
         if of_weight:
+            # What outweighs all the arguments is no weight, but a batch that is made on the spot.
+            if self._graph.tensors[use.weight.value].size > self._argument_size:
+                return "split"
             return "expert parallel" if of_weight[0] in use.expert_dims else "tensor parallel"
         if not of_input:
             return "replicated"

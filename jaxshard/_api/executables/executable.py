@@ -24,14 +24,16 @@ from jaxshard._units import format_bytes
 from .. import frameworks
 from ..calls import Call
 from ..target import Target
+from .compiler_options import compiler_options
 
 
 class Executable(abc.ABC):
     plan: Plan
 
-    def __init__(self, program: Program, target: Target, is_saved: bool) -> None:
+    def __init__(self, program: Program, target: Target, plan: Plan, is_saved: bool) -> None:
         """A plan that `is_saved` came from the user, and is checked against the program."""
         self.program, self.target, self._is_saved = program, target, is_saved
+        self._compiler_options = compiler_options(plan, program, target)
 
     @property
     @abc.abstractmethod
@@ -56,6 +58,10 @@ class Executable(abc.ABC):
     def runner(self, leaves: list[Any]) -> Callable[[list[Any]], Any]:
         """Returns a function that runs the plan on flat arguments of the same types as `leaves`."""
 
+    def has_placed(self, call: Call) -> bool:
+        """Whether `call` is a smaller one than was planned, with arrays that this plan placed."""
+        return False
+
     def _lower_with(
         self,
         program: Program,
@@ -65,9 +71,10 @@ class Executable(abc.ABC):
     ) -> jax.stages.Lowered:
         """Lowers with the `specs` of the arguments and results, and puts the constraints in."""
         backend, mesh = self.target.backend, self.target.with_chip(mesh)
+        options: dict[str, Any] = dict(self._compiler_options.passed)
         if any(None in constraint.chain for constraint in annotations.constraints):
-            options = {**backend.barrier_options, **program.compiler_options}
-            program = replace(program, compiler_options=options)
+            options |= backend.barrier_options
+        program = replace(program, compiler_options=options | program.compiler_options)
         lowered = program.lower(mesh, self.target.platform, *specs)
         named = replace(program, name=self.program.name)  # Errors name the user's function.
         platform, drops_nan = self.target.platform, backend.all_reduce_drops_nan
@@ -89,7 +96,11 @@ class Executable(abc.ABC):
         blank = call._replace(statics=tuple((where, None, kind) for where, _, kind in call.statics))
         packed = *blank.with_statics(in_shardings), self.program.out_tree.unflatten(out_shardings)
         positional, keywords, result = map(frameworks.as_given, packed)
-        stages = tuple(replace(stage, _bound_mesh=mesh) for stage, mesh in zip(plan.stages, meshes))
+        notes = self._compiler_options.notes
+        stages = tuple(
+            replace(stage, notes=tuple(dict.fromkeys(stage.notes + notes)), _bound_mesh=mesh)
+            for stage, mesh in zip(plan.stages, meshes)
+        )
         binding = Binding(positional, keywords, result, frameworks.place)
         return replace(plan, stages=stages, _binding=binding)
 

@@ -52,7 +52,7 @@ class PipelineExecutable(Executable):
         is_saved: bool,
     ) -> None:
         assert plan.pipeline is not None
-        super().__init__(program, target, is_saved)
+        super().__init__(program, target, plan, is_saved)
         self._split = split
         if (
             len(plan.layers) != len(split.layer_names)

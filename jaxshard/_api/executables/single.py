@@ -1,6 +1,7 @@
 """Runs a plan that is one program on one mesh."""
 
 import functools
+import operator
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -22,26 +23,22 @@ class SingleExecutable(Executable):
     def __init__(
         self, program: Program, call: Call, target: Target, plan: Plan, is_saved: bool
     ) -> None:
-        super().__init__(program, target, is_saved)
+        super().__init__(program, target, plan, is_saved)
         (stage,) = plan.stages
         self.mesh = target.mesh(stage._mesh)
         self._in_specs = [array.layout for array in stage.arguments]
         self._out_specs = [array.layout for array in stage.results]
-        in_shardings = shardings(self.mesh, program.arguments, self._in_specs)
+        self._in_shardings = shardings(self.mesh, program.arguments, self._in_specs)
         out_shardings = shardings(self.mesh, program.results, self._out_specs)
-        self.plan = self._bind(plan, call, [self.mesh], in_shardings, out_shardings)
+        self.plan = self._bind(plan, call, [self.mesh], self._in_shardings, out_shardings)
 
     @functools.cached_property
     def lowered(self) -> jax.stages.Lowered:
         program, (stage,) = self.program, self.plan.stages
         assert stage._annotations is not None
-        backend = self.target.backend
-        options: dict[str, Any] = {}
         if self.plan.recomputed or any(layer.recompute != "none" for layer in self.plan.layers):
-            options |= backend.barrier_options
-        if stage._annotations.has_memory_limit:
-            options |= backend.memory_options(self.plan.memory_budget, stage._argument_bytes)
-        program = replace(program, compiler_options=options | program.compiler_options)
+            options = {**self.target.backend.barrier_options, **program.compiler_options}
+            program = replace(program, compiler_options=options)
         specs = self._in_specs, self._out_specs
         return self._lower_with(program, self.mesh, specs, stage._annotations)
 
@@ -65,6 +62,19 @@ class SingleExecutable(Executable):
         # This compiler has one memory, and counts the arguments that are on the host in it.
         hosted = sum(a.bytes_per_device for a in self.plan.stages[0].arguments if a.is_on_host)
         return memory._replace(arguments=memory.arguments - hosted)
+
+    def has_placed(self, call: Call) -> bool:
+        planned = self.program.arguments
+        if self.program.is_explicit or len(call.leaves) != len(planned):
+            return False
+        stays = has_shrunk = False
+        for leaf, old, sharding in zip(call.leaves, planned, self._in_shardings):
+            shape = jax.typeof(leaf).shape
+            if len(shape) != len(old.shape) or any(map(operator.gt, shape, old.shape)):
+                return False
+            has_shrunk |= shape != old.shape
+            stays |= shape == old.shape != () and getattr(leaf, "sharding", None) == sharding
+        return stays and has_shrunk
 
     def runner(self, leaves: list[Any]) -> Callable[[list[Any]], Any]:
         return self._runner.for_arguments(leaves)

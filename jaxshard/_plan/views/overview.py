@@ -49,6 +49,9 @@ def plan_document(plan: PlanRecord) -> Document:
         _memory(plan),
         Section("Recomputed", [_residuals(plan.recomputed)]),
         Section("Offloaded to the host", [_residuals(plan.offloaded)]),
+        Section(
+            "Compiler options", [Notes([f"{k}={v}" for k, v in plan.compiler_options.items()])]
+        ),
         Section("Notes", [Notes(list(notes))]),
     ]
     return Document(f"Plan for {plan.function} on {plan.hardware.name}", sections)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import sdy
 
-from ..compat import PLACEMENT, places_on_host
+from ..compat import PLACEMENT, is_callback, places_on_host
 from ..graph import (
     ASSUMED_TRIPS,
     Argument,
@@ -148,6 +148,9 @@ class _Reader:
             read = self._with_kernel_facts(read, op)
         if read.uses_matrix_unit:
             read = read._replace(multiplier=multiplier_of(op, _multiplied(read, typed.operands)))
+        if is_callback(name):
+            callback = located("the callback", source)
+            self.notes[f"the time and memory of {callback} are unknown, and not counted"] = None
         if name == PLACEMENT and places_on_host(op):
             read = read._replace(traits=Trait.TO_HOST)
         if self.in_manual_region:

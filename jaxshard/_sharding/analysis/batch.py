@@ -31,7 +31,8 @@ def batch_dimensions(graph: Graph) -> list[int | None]:
 
     Dimensions that share a factor of some op are one family. The batch is the family of the first
     dimension of some argument: if possible one that is not carried state, and then the one that the
-    most matmuls keep in their results.
+    most matmuls keep in their results. If none keeps an argument's first dimension, as in a stack
+    of microbatches, its second is tried too.
     """
     starts = np.cumsum([0, *(len(tensor.shape) for tensor in graph.tensors)]).tolist()
     is_constant = [graph.ops[op].kind is Kind.CONSTANT for op in graph.producers()]
@@ -56,15 +57,22 @@ def batch_dimensions(graph: Graph) -> list[int | None]:
     adjacency = coo_array((np.ones(len(pairs)), np.array(pairs).T), shape=(size, size))
     families = connected_components(adjacency, directed=False)[1].tolist()
     matmuls, members = Counter(families[node] for node in kept_by_matmuls), Counter(families)
-    leading = [a.value for a in graph.arguments if graph.tensors[a.value].shape]
+    leading = []
+    for value in (argument.value for argument in graph.arguments):
+        shape = graph.tensors[value].shape
+        is_stack = len(shape) > 1 and shape[0] > 1 and not matmuls[families[starts[value]]]
+        leading += [
+            (value, dim) for dim in range(min(len(shape), 1 + (is_stack and bool(matmuls))))
+        ]
     carried, total = carried_arguments(graph), sum(op.kind is Kind.MATMUL for op in graph.ops)
 
-    def merit(value: int) -> tuple[bool, int, int]:
-        family = families[starts[value]]
+    def merit(value: int, dim: int) -> tuple[bool, int, int, int]:
+        family = families[starts[value] + dim]
         is_likely = value not in carried and matmuls[family] >= _KEPT_SHARE * total
-        return is_likely, matmuls[family], members[family]
+        return is_likely, matmuls[family], members[family], family
 
-    batch = families[starts[max(leading, key=merit)]] if leading else None
+    merits = itertools.starmap(merit, leading)
+    batch = max(merits, key=lambda each: each[:3])[-1] if leading else None
     return [
         dims.index(batch) if batch in (dims := families[start:stop]) else None
         for start, stop in itertools.pairwise(starts)

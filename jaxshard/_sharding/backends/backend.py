@@ -78,6 +78,8 @@ class Backend:
     """Finds the values to put a barrier after, because fusing them would do harm."""
     memory_orders: Callable[[Graph, ShardShape, Chip], OrderedOps] = lambda graph, shard, chip: ()
     """Finds the results whose memory order must not be left to the compiler."""
+    assumed_options: Callable[[Chip], Mapping[str, int]] = lambda chip: {}
+    """Gives the options under which the compiler does what these figures say."""
     memory_options: Callable[[int, int], Mapping[str, int]] = lambda budget, argument_bytes: {}
     """Gives the options that hold the compiler to a memory budget."""
     barrier_options: Mapping[str, str] = field(default_factory=dict)

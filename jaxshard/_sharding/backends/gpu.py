@@ -7,6 +7,7 @@ present.
 import itertools
 from collections.abc import Iterator
 
+from jaxshard._machine.chips import Chip
 from jaxshard._machine.network import CollectiveKind
 from jaxshard._program.graph import Kind, Trait
 
@@ -48,6 +49,10 @@ def _is_matrices(roles: tuple[str, ...], shape: tuple[int, ...]) -> bool:
     return len(runs) == len(set(runs)) and "batch" not in runs[1:]
 
 
+def _assumed_options(chip: Chip) -> dict[str, int]:
+    return {} if chip.overlaps_by_default else {"xla_gpu_enable_latency_hiding_scheduler": True}
+
+
 GPU = Backend(
     has_host_memory=True,
     # Set against the compiled programs.
@@ -57,6 +62,7 @@ GPU = Backend(
     postpones_matmuls=40,
     extra_buffers=(_library_operands, masked_rows),
     has_ragged_kernel=False,
+    assumed_options=_assumed_options,
     # Set against `memory_analysis()`.
     slack=1.22,
 )

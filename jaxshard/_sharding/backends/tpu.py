@@ -73,6 +73,12 @@ def _orders_of_updates(graph: Graph, shard_shape: ShardShape, chip: Chip) -> Ord
             yield index, tuple(dims)
 
 
+def _assumed_options(chip: Chip) -> dict[str, int]:
+    """By default, a gather of 256 MiB or more and its matmul become a ring of small steps, which
+    is neither the collective nor the memory that was planned."""
+    return {"xla_jf_spmd_threshold_for_windowed_einsum_mib": 1_000_000}
+
+
 def _memory_options(budget: int, argument_bytes: int) -> dict[str, int]:
     """Options that make the TPU compiler schedule and recompute to fit `budget`.
 
@@ -99,11 +105,11 @@ TPU = Backend(
     narrowest_scatter=(8, 256),
     scatter_padding=0.1,
     extra_buffers=(_reordered_arguments, _unscattered_sums, _hoisted_casts),
-    # Set against `memory_analysis()`.
-    slack=1.37,
-    limited_slack=1.1,
+    slack=1.16,  # `benchmarks.fit` prints it.
+    limited_slack=1.0,
     barriers=barrier_values,
     memory_orders=_orders_of_updates,
+    assumed_options=_assumed_options,
     memory_options=_memory_options,
     all_reduce_drops_nan=False,
 )
