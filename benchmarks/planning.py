@@ -56,7 +56,8 @@ def main() -> None:
                 for hardware in ("slice", "h100:2x8"):
                     fresh(name, hardware)
         case ["scaling"]:
-            compare("plan over lower", ("gpt2_train", "slice"), ("gpt2_train", "none"))
+            for name in "gpt2_train", "unet_diffusion":
+                compare(f"{name}, plan over lower", (name, "slice"), (name, "none"))
             compare("40 layers over 4", ("gpt2_train", "slice", 40), ("gpt2_train", "slice", 4))
             compare("256 TPUs over 32", ("llama_train", "tpu-v5e:16x16"), ("llama_train", "slice"))
             compare("256 GPUs over 32", ("llama_train", "h100:32x8"), ("llama_train", "h100:4x8"))

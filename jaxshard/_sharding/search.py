@@ -27,8 +27,22 @@ from .costs.problem import MeshCosts
 from .model import Model
 from .strategies import StrategySubset
 
-_WORTH_A_MESH = 0.002
-"""The share of the step that a later, and so more intricate, mesh must save."""
+
+class _Effort(NamedTuple):
+    worth_a_mesh: float
+    """The share of the step that a later, and so more intricate, mesh must save."""
+    least_tolerance: float
+    """See `Limits.tolerance`."""
+    patience: float
+    """How many meshes in a row may fail to take the lead. Their minor axes grow as they go."""
+    is_thorough: bool
+    """Whether to try a third axis, and to ask of every mesh what more memory would gain."""
+
+
+_FULL_EFFORT = _Effort(0.002, 0.0, math.inf, is_thorough=True)
+_LESS_EFFORT = _Effort(0.02, 0.05, 2, is_thorough=False)
+_MOST_CLASSES = 2000
+"""A program with more has few repeats, and its last percent would cost more than all the rest."""
 _WORTH_REFINING = 0.05
 """The share of the step that must be overhead for a third axis to be tried."""
 _MOST_REFINEMENTS = 2
@@ -70,6 +84,10 @@ class MeshSearch:
     """Whether the compiler is told the budget, and so takes less slack."""
     may_limit_memory: bool = True
 
+    @property
+    def _effort(self) -> _Effort:
+        return _LESS_EFFORT if len(self.model.totals.spaces) > _MOST_CLASSES else _FULL_EFFORT
+
     def fastest(self, budget: float, limits: Limits) -> SolvedMesh:
         """The fastest plan that fits; or if none does, the leanest."""
         best, bound, _ = self.fitting(budget, limits)
@@ -88,6 +106,7 @@ class MeshSearch:
 
     def fitting(self, budget: float, limits: Limits) -> Standings:
         """The leader is the fastest plan that fits, if one is found."""
+        limits = replace(limits, tolerance=max(limits.tolerance, self._effort.least_tolerance))
         standings = self._race(self._coarse_meshes(), Standings(), budget, limits)
         if standings.leader is not None:
             standings = self._race(self._finer_meshes(standings.leader), standings, budget, limits)
@@ -107,10 +126,11 @@ class MeshSearch:
         )
         return _with_bound(best, bound if bound < math.inf else best.problem.costs.floor(), limits)
 
-    def can_beat(self, seconds: float, limits: Limits) -> bool:
+    def can_beat(self, leader: SolvedMesh, seconds: float, limits: Limits) -> bool:
         """Whether some plan would cost less than `seconds`, if memory were free."""
         limits.check_time()
-        problems = self._coarse_problems("bounding time on")
+        is_thorough = self._effort.is_thorough
+        problems = self._coarse_problems("bounding time on") if is_thorough else [leader.problem]
         return any(
             solve(each, math.inf, limits, cutoff=seconds).cost < seconds for each in problems
         )
@@ -128,7 +148,10 @@ class MeshSearch:
     ) -> Standings:
         """Solves each entry in turn. One that fits and is enough faster becomes the leader."""
         leader, bound, is_pressed = standings
+        misses = 0
         for entry in entries:
+            if misses >= self._effort.patience:
+                break
             if leader is not None and limits.seconds_left() <= 0:
                 # No mesh can do much better than the bare compute of another.
                 return Standings(leader, min(bound, leader.problem.costs.floor()), is_pressed)
@@ -137,13 +160,15 @@ class MeshSearch:
             if problem.least_peak() > budget:
                 is_pressed = True
                 continue
-            cutoff = leader.solution.cost * (1 - _WORTH_A_MESH) if leader else math.inf
+            cutoff = leader.solution.cost * (1 - self._effort.worth_a_mesh) if leader else math.inf
             prices = leader.solution.prices if leader else None
             solution = solve(problem, budget, limits, cutoff=cutoff, prices=prices)
             bound = min(bound, solution.bound)
             is_pressed |= solution.is_pressed
             if solution.peak <= budget and solution.cost < cutoff:
-                leader = SolvedMesh(entry.mesh, mesh_costs, problem, solution)
+                leader, misses = SolvedMesh(entry.mesh, mesh_costs, problem, solution), 0
+            elif leader is not None:
+                misses += 1
         return Standings(leader, bound, is_pressed)
 
     def _descend(self, standings: Standings, budget: float, limits: Limits) -> Standings:
@@ -196,8 +221,8 @@ class MeshSearch:
         ]
 
     def _finer_meshes(self, leader: SolvedMesh) -> list[_Entry]:
-        has_gain = _overhead(leader) >= _WORTH_REFINING or _repeats_kernels(leader)
-        if self.fixed_mesh is not None or not has_gain:
+        has_gain = self._effort.is_thorough and _overhead(leader) >= _WORTH_REFINING
+        if self.fixed_mesh is not None or not (has_gain or _repeats_kernels(leader)):
             return []
         swapped = [leader.mesh.reversed()] if len(leader.mesh.sizes) == 2 else []
         return list(

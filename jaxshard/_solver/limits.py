@@ -43,6 +43,10 @@ class Limits:
         if self.has_fallback and self.seconds_left() <= 0:
             raise OutOfTime
 
+    def rules_out(self, cutoff: float, bound: float, floor: float) -> bool:
+        """Whether nothing can be cheaper than `cutoff` by more than the tolerance."""
+        return bound >= cutoff or self.is_closed(cutoff, bound, floor)
+
     def is_closed(self, cost: float, bound: float, floor: float) -> bool:
         """Whether `cost` is within the tolerance of the lower bound."""
         return cost < math.inf and cost - bound <= self.tolerance * (cost - floor) + 1e-12 * cost

@@ -27,7 +27,7 @@ def minimize(
 
     # The ILP sees each node's best few strategies, then twice as many, while that still helps.
     width, previous = _FIRST_WIDTH, math.inf
-    while bound < cutoff - constant and not limits.is_closed(cost, bound, floor):
+    while not limits.rules_out(min(cost, cutoff - constant), bound, floor):
         shortlist, is_complete = ranking.shortlist(width, cost, list(best[:, None]))
         size = core.variables(shortlist)
         has_stalled = limits.is_closed(previous, cost, floor) and size > limits.variables / 10

@@ -121,8 +121,8 @@ class BudgetSearch:
         return self.best.cost if self.best.peak <= self.budget else math.inf
 
     def is_over(self) -> bool:
-        is_closed = self.limits.is_closed(self.cost, self.bound, self.floor)
-        return is_closed or self.bound >= self.cutoff or self.limits.seconds_left() <= 0
+        is_closed = self.limits.rules_out(min(self.cost, self.cutoff), self.bound, self.floor)
+        return is_closed or self.limits.seconds_left() <= 0
 
     def consider(self, assignment: Assignment) -> bool:
         """Keeps `assignment` if it is the best so far, pools its strategies, and adds rows where it
@@ -257,7 +257,7 @@ class BudgetSearch:
         program = IntegerProgram(self.costs, shortlist, self.problem.usages, self.cost)
         relaxed = self._with_lazy_rows(program, program.relax)  # Rows are cheaper to find this way.
         bound = -math.inf if relaxed is None else relaxed.bound
-        if bound >= self.cutoff or self.limits.is_closed(self.cost, bound, self.floor):
+        if self.limits.rules_out(min(self.cost, self.cutoff), bound, self.floor):
             return bound
         narrowed = self._narrowed(program, relaxed)
         if relaxed and (answer := self._with_lazy_rows(narrowed, narrowed.solve)):

@@ -68,7 +68,11 @@ class RetentionSearch:
         cutoff = (1 - _WORTH_A_REWRITE) * written.seconds
         optional = replace(self, limits=replace(self.limits, has_fallback=True))
         with contextlib.suppress(OutOfTime):
-            if is_pressed and self.room.has_choice and search.can_beat(cutoff, optional.limits):
+            if (
+                is_pressed
+                and self.room.has_choice
+                and search.can_beat(solved, cutoff, optional.limits)
+            ):
                 best = optional._fastest_from(list(self._leanest_choices()))
                 return best if best and best.seconds < cutoff else written
         return written

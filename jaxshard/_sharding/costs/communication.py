@@ -5,9 +5,9 @@ compute, only the part that outlasts that compute is counted. The memory traffic
 and unpacking the data is added.
 """
 
-import functools
+import itertools
 import math
-from collections.abc import Callable, Container
+from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
@@ -48,25 +48,19 @@ class _Step(NamedTuple):
     """The part of the whole array that each device puts in."""
 
 
-class _Route(NamedTuple):
-    steps: tuple[_Step, ...]
-    changes: bool
-    """Whether it has any move, if only a slice."""
+class _RouteTable(NamedTuple):
+    """The routes between two lists of shardings. A few routes serve for all the pairs."""
 
+    steps: np.ndarray
+    """A row for each route, with the numbers of its steps. The rest of a row is -1."""
+    routes: np.ndarray
+    """The route for each source, by row, and each target, by column."""
+    changes: np.ndarray
+    """For each pair: 1 if its route has any move, if only a slice, else 0."""
 
-class _RouteTable:
-    """The routes between two lists of shardings. A few patterns serve for all the pairs."""
-
-    def __init__(self, routes: list[_Route], patterns: np.ndarray) -> None:
-        """`patterns` indexes `routes`, by the source's row and the target's column."""
-        self._patterns = patterns
-        self.steps = list(dict.fromkeys(step for route in routes for step in route.steps))
-        self._counts = np.array([[route.steps.count(s) for s in self.steps] for route in routes])
-        self.changes = np.array([float(route.changes) for route in routes])[patterns]
-
-    def total(self, figure: Callable[[_Step], float]) -> np.ndarray:
-        """For each pair of shardings, the sum of `figure` over the steps of its route."""
-        return (self._counts @ np.array(list(map(figure, self.steps)), float))[self._patterns]
+    def totals(self, figures: np.ndarray) -> np.ndarray:
+        """Sums each row of `figures`, which has a column for each step, over each pair's route."""
+        return figures[:, self.steps].sum(axis=-1)[:, self.routes]
 
 
 class CommunicationCosts:
@@ -75,29 +69,35 @@ class CommunicationCosts:
         self._backend = BACKENDS[network.hardware.platform]
         self.host_bandwidth = network.hardware.host_bandwidth or math.inf
         self._tables: dict[tuple, _RouteTable] = {}
-        self._routes: dict[int, _Route] = {}
-        self._step_seconds = functools.cache(self._seconds_of)
-        self._accesses = functools.cache(self._accesses_of)
+        self._routes: dict[int, list[int]] = {}
+        self._steps: dict[_Step, int] = {}
+        self._figures: dict[float, list[tuple[float, ...]]] = defaultdict(list)
 
     def seconds(self, reshard: Reshard) -> np.ndarray:
         table, size = self._table(reshard.source, reshard.target), reshard.source.tensor.bytes
-
-        def seconds_of(kinds: Container[CollectiveKind]) -> np.ndarray:
-            return table.total(lambda s: self._step_seconds(s, size) if s.kind in kinds else 0)
-
-        blocking = seconds_of(set(CollectiveKind) - self._backend.overlaps)
-        exposed = self._exposed(seconds_of(self._backend.overlaps), reshard.hiding_flops)
-        traffic = size * (accesses := table.total(self._accesses))
+        blocking, hideable, scattering, accesses = table.totals(self._figures_at(size))
+        traffic = size * accesses
         if self._backend.strided_accesses:
             traffic *= 1 + self._backend.strided_accesses * self._is_strided(reshard)
         if reshard.breaks_fusion:
             traffic += 2 * self._compute.shard_bytes(reshard.source)[:, None] * (accesses > 0)
         if PARTIAL in reshard.source.view:
-            surcharge = self._scatter_surcharge(reshard.target)
-            blocking += seconds_of({CollectiveKind.REDUCE_SCATTER}) * surcharge
+            blocking += scattering * self._scatter_surcharge(reshard.target)
         if reshard.source.tensor.is_on_host:  # It must come to the devices, and go back.
             blocking += 2 * size * table.changes / self.host_bandwidth
+        exposed = self._exposed(hideable, reshard.hiding_flops)
         return blocking + exposed + traffic / self._compute.bandwidth
+
+    def _figures_at(self, size: float) -> np.ndarray:
+        """For an array of `size` bytes, a column for each step: the seconds that block, those that
+        may be hidden, those of a reduce-scatter, and the accesses. The last column is for none."""
+        known = self._figures[size]
+        for step in itertools.islice(self._steps, len(known), None):
+            seconds, hides = self._seconds_of(step, size), step.kind in self._backend.overlaps
+            scatters = step.kind is CollectiveKind.REDUCE_SCATTER
+            shares = not hides, hides, scatters
+            known.append((*(seconds * share for share in shares), self._accesses_of(step)))
+        return np.array([*known, (0.0,) * 4]).T
 
     def _seconds_of(self, step: _Step, size: float) -> float:
         kind, axes, share = step
@@ -147,8 +147,8 @@ class CommunicationCosts:
     def fails_to_scatter(self, source: Place, target: Place) -> np.ndarray:
         """Whether the route has a reduce-scatter that the compiler turns into an all-reduce."""
         table = self._table(source, target)
-        scatters = table.total(lambda step: step.kind is CollectiveKind.REDUCE_SCATTER)
-        return (scatters > 0) & self._is_too_narrow(target)
+        _, _, scattering, _ = table.totals(self._figures_at(1))
+        return (scattering > 0) & self._is_too_narrow(target)
 
     def changes(self, source: Place, target: Place) -> np.ndarray:
         """1 where the two shardings differ, else 0."""
@@ -212,9 +212,11 @@ class CommunicationCosts:
                 row, column = divmod(example, len(targets))
                 self._routes[pattern] = self._route(sources[row].tolist(), targets[column].tolist())
         routes = [self._routes[pattern] for pattern in patterns.tolist()]
-        return _RouteTable(routes, indices.reshape(codes.shape))
+        steps = np.array(list(itertools.zip_longest(*routes, [-1], fillvalue=-1))).T[:-1]
+        changes = (sources[:, None] != targets).any(axis=-1).astype(float)
+        return _RouteTable(steps, indices.reshape(codes.shape), changes)
 
-    def _route(self, source: list[int], target: list[int]) -> _Route:
+    def _route(self, source: list[int], target: list[int]) -> list[int]:
         moves = route(source, target, max(source + target, default=0) + 1, self._network)
         steps = (_Step(m.kind, m.axes, m.share(self._network.sizes)) for m in moves if m.kind)
-        return _Route(tuple(steps), bool(moves))
+        return [self._steps.setdefault(step, len(self._steps)) for step in steps]
