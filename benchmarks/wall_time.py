@@ -6,8 +6,6 @@ Contenders take turns within one run, and each figure is the median of its turns
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import replace
-from unittest import mock
 
 import jax
 import numpy as np
@@ -15,14 +13,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jaxshard
 
+from . import mid_sized
 from .workloads import llama_train, mlp_train
 from .workloads.base import Workload
 from .workloads.shortcut import largest_dimension
-
-MID_SIZED = {
-    mlp_train: {"embed": 512, "hidden": 2048, "batch": 1024},
-    llama_train: {"embed": 256, "mlp": 896, "head_dim": 32, "vocab": 2048, "seq": 64},
-}
 
 
 def medians(contenders: dict[str, Callable[[], object]], turns: int) -> dict[str, float]:
@@ -50,9 +44,8 @@ def training_loop(step: Callable, work: Workload) -> Callable[[], object]:
 
 def whole_steps() -> None:
     devices = np.array(jax.devices()).reshape(2, 4)
-    for module, sizes in MID_SIZED.items():
-        with mock.patch.dict(module.CONFIGS, tiny=replace(module.CONFIGS["tiny"], **sizes)):
-            work = module.build("tiny")
+    for module in mlp_train, llama_train:
+        work = mid_sized.build(module)
         steps = {name: recipe(devices) for name, recipe in work.recipes.items()}
         steps["shortcut"] = largest_dimension(work, devices)
         steps["jaxshard"] = jaxshard.autoshard(work.step, donate_argnums=work.donate_argnums)

@@ -52,6 +52,7 @@ from ._plan.reports.results import ResultDifference
 from ._plan.reports.score import Contender, Score
 from ._plan.reports.sweep import Sweep
 from ._plan.reports.trials import Trial
+from ._plan.reports.tuning import Candidate, Tuning
 from ._plan.reports.verify import Verification
 from ._plan.reports.why import Explanation
 from ._plan.residuals import Residual
@@ -65,6 +66,7 @@ from ._version import __version__ as __version__
 __all__ = [
     "Alternative",
     "Bubble",
+    "Candidate",
     "Chunk",
     "Collective",
     "CompiledBuffer",
@@ -93,6 +95,7 @@ __all__ = [
     "StagedSharding",
     "Sweep",
     "Trial",
+    "Tuning",
     "Verification",
     "autoshard",
     "checkpoint",

@@ -4,6 +4,7 @@ The keys are the records' field names. So a field is never renamed, and a new on
 """
 
 import dataclasses
+import difflib
 import json
 import types
 import typing
@@ -30,20 +31,25 @@ class Format:
     error: type[ValueError]
     packed: Mapping[type, Any] = dataclasses.field(default_factory=dict)
     """For a record that is stored as another: that class, which has `pack` and `unpack`."""
+    is_strict: bool = False
+    """Whether to refuse an unknown key, which in a file that people edit is a misspelt one."""
 
     @property
     def tag(self) -> str:
         return f"jaxshard-{self.noun}"
 
-    def dumps(self, record: Any) -> str:
+    def dumps(self, record: Any, **extras: Any) -> str:
         document = {"format": self.tag, "version": self.version, **self.encode(record)}
+        document |= {key: self.encode(value) for key, value in extras.items()}
         return _indented(document) + "\n"
 
     def loads(self, content: str | bytes, name: str, build: Callable[[dict], Any]) -> Any:
         """`build` makes the record from the document, or raises a `ValueError`."""
         advice = f"Restore the file, or {self.remedy}."
-        try:
-            document = json.loads(content)  # Given bytes, this copes with a BOM and with UTF-16.
+        try:  # Given bytes, this copes with a BOM and with UTF-16.
+            document = json.loads(content, object_pairs_hook=_without_repeats)
+        except KeyError as error:
+            raise self.error(f"{name} gives {error} two values. Keep one of them.") from None
         except (ValueError, RecursionError) as error:
             raise self.error(f"{name} is cut short or is not JSON: {error}. {advice}") from None
         if not isinstance(document, dict) or document.get("format") != self.tag:
@@ -51,8 +57,8 @@ class Format:
                 f'{name} is not a {self.noun} file: it lacks "format": "{self.tag}". '
                 f"{self.writer} writes one."
             )
-        version = document.get("version")
-        if isinstance(version, int) and version > self.version:
+        _, version = document.pop("format"), document.pop("version", None)
+        if isinstance(version, int | float) and version > self.version:
             raise self.error(
                 f"{name} is in version {version} of the {self.noun} format, and this jaxshard "
                 f"reads version {self.version}. Upgrade jaxshard."
@@ -83,7 +89,11 @@ class Format:
             return self.decode(self.packed[kind], value, where).unpack()
         if _is_record(kind) and isinstance(value, dict):
             hints, fields = typing.get_type_hints(kind, include_extras=True), {}
-            for key, name in keys_of(kind).items():
+            keys = keys_of(kind)
+            if self.is_strict and (unknown := value.keys() - keys.keys()):
+                close = difflib.get_close_matches(min(unknown), keys, 1, cutoff=0)
+                raise ValueError(f"{where} has no figure {min(unknown)!r}, but has {close[0]!r}")
+            for key, name in keys.items():
                 if key in value:
                     fields[name] = self.decode(hints[name], value[key], f"{where}.{key}")
                 elif not (dataclasses.is_dataclass(kind) and hasattr(kind, name)):  # no default
@@ -97,6 +107,14 @@ def keys_of(record: Any) -> dict[str, str]:
     if not dataclasses.is_dataclass(record):
         return {name: name for name in record._fields}
     return {f.name.lstrip("_"): f.name for f in dataclasses.fields(record) if f.compare}
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    document = dict(pairs)
+    for key, value in pairs if len(document) < len(pairs) else ():
+        if value != document[key]:
+            raise KeyError(key)
+    return document
 
 
 def _is_record(value: Any) -> bool:

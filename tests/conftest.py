@@ -11,7 +11,7 @@ os.environ |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "8"}  # for subpro
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 if jax.__version_info__ < (0, 11):  # Its older code generator takes a third less again.
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
-for name in ("JAXSHARD_DEBUG", "JAXSHARD_DUMP_DIR"):
+for name in [name for name in os.environ if name.startswith("JAXSHARD_")]:
     os.environ.pop(name, None)
 os.environ["KERAS_BACKEND"] = "jax"
 

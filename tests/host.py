@@ -172,6 +172,23 @@ def slow_and_failing():
     return {"beats": len(beats), "raised": raised, "largest": largest}
 
 
+def measured_and_tuned():
+    hardware = jaxshard.Hardware.measure()
+    params, rows = mlp_args(batch=64)
+    batch = jaxshard.global_batch(np.split(rows, 2)[jax.process_index()])
+    step = jaxshard.autoshard(mlp_step, hardware=hardware, donate_argnums=0)
+    tuning = step.tune(params, batch, candidates=3)
+    _, loss = step.with_options(plan=tuning.best)(params, batch)
+    links = sorted({curve.is_between_nodes for curve in hardware._calibration.curves})
+    return {
+        "links": links,
+        "flops": hardware.flops,
+        "best": storage.dumps(tuning.best),
+        "table": tuning.tables(),
+        "loss": float(loss),
+    }
+
+
 def read_bytes():
     return int(Path("/proc/self/io").read_text().split()[1])
 

@@ -12,7 +12,9 @@ from jax.sharding import AbstractMesh
 
 import jaxshard
 from jaxshard import Hardware
-from jaxshard._machine.detect import described, detected
+from jaxshard._machine.detect import described
+from jaxshard._machine.detect import detected as detected_as
+from jaxshard._machine.hardware import assumed_hardware
 from jaxshard._machine.meshes import LogicalMesh
 from jaxshard._machine.network import CollectiveKind as Kind
 
@@ -121,6 +123,10 @@ def test_meshes_of_two_axes_use_each_device_once(shape, sizes):
     meshes = described(hardware, hardware.device_count).meshes(2)
     assert {tuple(sorted(m.sizes)) for m in meshes} == {tuple(sorted(s)) for s in sizes}
     assert all(sorted(m.order) == list(range(hardware.device_count)) for m in meshes)
+
+
+def detected(devices):
+    return detected_as(devices, assumed_hardware(devices))
 
 
 def fake_devices(kind, platform, places, **extras):

@@ -82,6 +82,14 @@ def test_a_ruled_function_is_split_across_two_processes():
     assert any(json.loads(first["plan"])["splits"][0]["axes"])
 
 
+def test_two_processes_measure_one_machine_and_tune_to_one_plan():
+    first, second = in_two_processes("measured_and_tuned", threads=8)
+    assert first == second
+    assert first["loss"] == pytest.approx(mlp_step(*mlp_args(batch=64))[1], rel=1e-5)
+    assert first["links"] == [False, True]
+    assert sum(row["runs"] > 0 for row in first["table"]["summary"]) == 3
+
+
 def test_in_one_process_the_global_batch_is_the_local_one():
     batch = {"x": np.ones((16, 3), np.float32), "odd": np.arange(5, dtype=np.int32)}
     assert_close(jaxshard.global_batch(batch), batch)

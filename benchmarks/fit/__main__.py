@@ -21,7 +21,7 @@ from jaxshard._machine.calibration import (
     Fitted,
     FittedChips,
 )
-from jaxshard._machine.hardware import chip_named
+from jaxshard._machine.record import chip_named
 from jaxshard._sharding.backends import BACKENDS
 
 from . import collectives, matmuls, programs, steps

@@ -22,6 +22,7 @@ In the order in which data flows:
     target.py             decides which devices to plan for
     drivers/              search for a plan, or check a saved one
     executables/          lower, compile and run the plan
+    absent/               compiles for a machine that is not present
     agreement.py          keeps several processes in step through both
 
 Built on those:
@@ -29,6 +30,8 @@ Built on those:
     traced.py             what `.trace` returns
     verify.py             `.verify`, which compares the compiled program with the plan
     score.py              `score`, which compares the user's own shardings with a plan
+    sizing.py             `.largest_batch`, and the batch sizes of `.sweep`
+    tuning/               `.tune`, which picks among different plans by running them
     global_batch.py       `global_batch`, which joins the batches of several processes
     cli.py                the `jaxshard` command
 """

@@ -4,8 +4,9 @@ import contextlib
 import functools
 import os
 import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from numbers import Integral
 from typing import Any, overload
 
 import jax
@@ -16,8 +17,10 @@ from jaxshard._machine.detect import Device
 from jaxshard._machine.hardware import Hardware
 from jaxshard._pipeline.placement import Placement
 from jaxshard._pipeline.run.arrays import StagedArray, abstract
+from jaxshard._plan import storage
 from jaxshard._plan.plan import Plan
 from jaxshard._plan.reports.sweep import Sweep, sweep
+from jaxshard._plan.reports.tuning import Tuning
 from jaxshard._plan.reports.verify import Verification
 from jaxshard._plan.reports.why import Explanation, explain_argument
 from jaxshard._program.compat import is_under_transformation, tracing_context
@@ -26,18 +29,33 @@ from jaxshard._program.program import memory_kind_of
 from jaxshard._program.specs import AnyMesh, ambient_mesh
 
 from . import frameworks
+from .absent.compiler import obstacle
 from .calls import Call, Convention
 from .drivers.driver import Job
 from .drivers.specialize import specialize
 from .executables.executable import Executable
-from .options import OWN_OPTIONS, Options, parse_options
+from .options import OWN_OPTIONS, Options, parse_options, parse_seconds
+from .sizing import Batch
 from .traced import Traced
 from .tracing import UsesRefError, explicit_mesh_of, trace_as_jit
+from .tuning.tune import tune
 from .verify import compare_results as compared
 from .verify import verify
 
 PlanSource = Plan | str | os.PathLike[str]
+HardwareSource = Hardware | str | os.PathLike[str]
 
+_TAKE_ARGUMENTS = (
+    "plan",
+    "trace",
+    "eval_shape",
+    "lower",
+    "lower_stages",
+    "verify",
+    "sweep",
+    "largest_batch",
+    "tune",
+)
 
 _TRANSFORMED = (
     "It is called inside jit, grad, vmap or another transformation. "
@@ -108,7 +126,7 @@ class ShardedFunction:
         """
         call = self._convention.parse(args, kwargs)
         with self._lock:
-            executable = self._runnable(call)
+            executable = self._runnable(call) if compare_results else self._compilable(call)
             results = compared(executable, self._convention, call) if compare_results else None
             return replace(verify(executable), results=results)
 
@@ -134,19 +152,58 @@ class ShardedFunction:
         /,
         *args: Any,
         memory_budget: Sequence[float | str] | None = None,
-        hardware: Sequence[str | Hardware] | None = None,
+        hardware: Sequence[HardwareSource] | None = None,
         **kwargs: Any,
     ) -> Sweep:
-        """Plans for each of the budgets on each of the machines."""
+        """Plans for each of the budgets on each of the machines, and at each size in `batch=`.
+
+        If the function has a parameter `batch` that `args` do not fill, `batch=` is its own.
+        """
+        is_own = self._convention.expects("batch", len(args))
+        sizes = None if is_own else _batch_sizes(kwargs.pop("batch", None))
         call = self._convention.parse(args, kwargs)
 
-        def replan(**changes: Any) -> Plan:
-            return self._planned(
-                call, parse_options({**self._options.given, "plan": None, **changes})
-            ).plan
+        def job(**changes: Any) -> Job:
+            return self._job(call, parse_options({**self._options.given, "plan": None, **changes}))
 
-        lists = {"hardware": hardware, "memory_budget": memory_budget}
+        dimensions = functools.cache(lambda: Batch(job()))
+
+        def replan(batch: int | None = None, **changes: Any) -> Plan:
+            own = job(**changes)
+            return specialize(own).plan if batch is None else dimensions().plan(own, batch)
+
+        lists = {"hardware": hardware, "memory_budget": memory_budget, "batch": sizes}
         return sweep(self._convention.function_name, replan, lists)
+
+    def largest_batch(self, /, *args: Any, **kwargs: Any) -> int:
+        """Returns the most rows that the batch of these arguments could have, and still fit."""
+        options = replace(self._options, plan=None, plans=())
+        job = self._job(self._convention.parse(args, kwargs), options)
+        return Batch(job).largest(job)
+
+    def tune(
+        self, /, *args: Any, candidates: int = 8, time_limit: float = 600, **kwargs: Any
+    ) -> Tuning:
+        """Compiles up to `candidates` different plans, and times them in turns if they can run.
+
+        The arguments are never donated or changed. For `ShapeDtypeStruct`s it makes up values.
+        Run the winner with `with_options(plan=tuning.best)`.
+        """
+        if isinstance(candidates, bool) or not isinstance(candidates, Integral) or candidates < 1:
+            raise ValueError(f"candidates={candidates!r} is not a positive integer.")
+        call, seconds = self._convention.parse(args, kwargs), parse_seconds(time_limit)
+        with self._lock:
+            planned = self._compilable(call)
+            job = self._job(call, self._options, planned is not self._executable_for(call))
+            return tune(job, planned, call.leaves, int(candidates), seconds)
+
+    def save_plans(self, path: str | os.PathLike[str]) -> None:
+        """Writes the plan of every signature so far to one file, which `plan=` takes."""
+        with self._lock:
+            plans = {storage.dumps(each.plan): each.plan for each in self._executables.values()}
+        if not plans:
+            raise PlanError("Nothing has been planned yet. Call .plan(*args) for each shape first.")
+        storage.save_all(list(plans.values()), path)
 
     def with_options(self, **changes: Any) -> "ShardedFunction":
         """Returns the same function with some options of `autoshard` changed."""
@@ -188,16 +245,25 @@ class ShardedFunction:
         batch, they stay where they are unless that does not fit."""
         options = self._options
         earlier = (each for each in self._executables.values() if each.has_placed(call))
-        if options.plan is None and options.like is None and (host := next(earlier, None)):
+        if not (options.plan or options.plans or options.like) and (host := next(earlier, None)):
             with contextlib.suppress(MemoryBudgetError):
                 return self._planned(call, replace(options, like=host.plan), use_local_devices)
         return self._planned(call, options, use_local_devices)
 
     def _planned(self, call: Call, options: Options, use_local_devices: bool = False) -> Executable:
-        mesh = _named_mesh(call, options)
-        return specialize(Job(self._convention, _unstaged(call), options, mesh, use_local_devices))
+        return specialize(self._job(call, options, use_local_devices))
 
-    def _runnable(self, call: Call) -> Executable:
+    def _job(self, call: Call, options: Options, use_local_devices: bool = False) -> Job:
+        mesh = _named_mesh(call, options)
+        return Job(self._convention, _unstaged(call), options, mesh, use_local_devices)
+
+    def _compilable(self, call: Call) -> Executable:
+        """Returns an executable for the planned machine, if its compiler is here."""
+        executable = self._executable_for(call)
+        advice = executable.target.devices is None and obstacle(executable.target.topology)
+        return self._runnable(call, f" {advice}") if advice else executable
+
+    def _runnable(self, call: Call, advice: str = "") -> Executable:
         """Returns an executable on devices that exist here.
 
         If the plan is for an absent machine, as many local devices stand in for it.
@@ -210,10 +276,12 @@ class ShardedFunction:
         if wanted != jax.device_count():
             raise PlanError(
                 f"{absent}: it has {wanted} devices, and there are {jax.device_count()} here. "
-                "Only .plan and .lower work. To run here, choose as many with devices=, or "
-                "plan without hardware=, plan= and like=."
+                "It can be planned and lowered, but to run here, choose as many with devices=, or "
+                f"plan without hardware=, plan= and like=.{advice}"
             )
-        self._warn_once(f"{absent}. It runs on this machine's {wanted} devices in its place.")
+        self._warn_once(
+            f"{absent}. It runs on this machine's {wanted} devices in its place.{advice}"
+        )
         return self._executable_for(call, use_local_devices=True)
 
     def _call_plain_jit(self, call: Call, reason: str) -> Any:
@@ -239,14 +307,23 @@ class _Method:
 
     def __init__(self, function: ShardedFunction, instance: Any) -> None:
         self._call = functools.partial(function, instance)
-        for name in ("plan", "trace", "eval_shape", "lower", "lower_stages", "verify", "sweep"):
+        for name in _TAKE_ARGUMENTS:
             setattr(self, name, functools.partial(getattr(function, name), instance))
         self.why = lambda path, /, *args, **kwargs: function.why(path, instance, *args, **kwargs)
-        self.clear_cache = function.clear_cache
+        self.clear_cache, self.save_plans = function.clear_cache, function.save_plans
         self.with_options = lambda **changes: _Method(function.with_options(**changes), instance)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._call(*args, **kwargs)
+
+
+def _batch_sizes(given: Any) -> list[int] | None:
+    if given is None:
+        return None
+    sizes = list(given) if isinstance(given, Iterable) else [given]
+    if not all(isinstance(size, Integral) and int(size) > 0 for size in sizes):
+        raise ValueError(f"batch={given!r} is not a list of positive integers, such as [32, 64].")
+    return list(map(int, sizes))
 
 
 def _named_mesh(call: Call, options: Options) -> AnyMesh | None:
@@ -292,13 +369,13 @@ def autoshard(
     *,
     mesh: AnyMesh | None = None,
     devices: Sequence[Device] | None = None,
-    hardware: str | Hardware | None = None,
+    hardware: HardwareSource | None = None,
     memory_budget: float | str | None = None,
     host_memory_budget: float | str | None = None,
     offload: str | None = None,
     check_memory: bool = False,
     time_limit: float | None = None,
-    plan: PlanSource | None = None,
+    plan: PlanSource | Sequence[PlanSource] | None = None,
     like: PlanSource | None = None,
     carried: Mapping[int, int] | None = None,
     pins: Mapping[str, PartitionSpec] | None = None,
@@ -317,8 +394,8 @@ def autoshard(
         mesh: Plan on this mesh. Default: the one that `jax.set_mesh` or the function's own
             shardings name; else the planner chooses.
         devices: The devices to choose a mesh from. Default: `jax.devices()`.
-        hardware: A name such as "tpu-v5e:4x8" or "h100:4x8", or a `Hardware`. It need not be
-            present for `.plan` to work. Default: read from the devices.
+        hardware: A name such as "tpu-v5e:4x8" or "h100:4x8", a `Hardware`, or the path of a
+            saved one. It need not be present for `.plan` to work. Default: read from the devices.
         memory_budget: Per device: bytes, or text such as "12GiB". Default: 95% of the device.
         host_memory_budget: The same, for host memory. Default: as much as the device holds.
         offload: What may be moved to the host to fit: "activations", the default; "all",
@@ -326,9 +403,10 @@ def autoshard(
         check_memory: Compile while planning, and plan again with a tighter budget until the
             peak memory that the compiler reports fits.
         time_limit: Seconds for the whole search. Default: 120.
-        plan: A saved `Plan`, or its path, to run without solving.
+        plan: A saved `Plan`, or its path, to run without solving. Of several, each call takes
+            its own.
         like: Another function's `Plan`, or its path: adopt its mesh, and its shardings for the
-            arguments that the two share.
+            arguments that the two share, and for results that it takes as arguments.
         carried: `{position in the returned tuple: argnum}` for state, such as the weights, that
             must be returned with the sharding it came in with. Default: matched by structure,
             shape and dtype.

@@ -121,6 +121,11 @@ class Convention:
             return self.parameters[position]
         return f"{_variadic_name(self.function)}[{position - len(self.parameters)}]"
 
+    def expects(self, name: str, given: int) -> bool:
+        """Whether the function may want `name` by keyword, after so many positional arguments."""
+        own = [parameter.name for parameter in _parameters(self.function)]
+        return name in own and name not in self.parameters[:given]
+
     def parse(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         static, _ = self._marked(args, kwargs)
         statics: tuple[tuple[int | str, Any, type], ...] = ()

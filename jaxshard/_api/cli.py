@@ -16,10 +16,15 @@ from typing import Any, NoReturn
 import jax
 import jax.numpy as jnp
 
+from jaxshard._errors import MemoryBudgetError
 from jaxshard._files import write_text
+from jaxshard._machine.hardware import Hardware
 from jaxshard._pipeline.schedules import SCHEDULES
 from jaxshard._plan.plan import Plan
 from jaxshard._plan.render.report import Report
+from jaxshard._plan.reports.measurement import Measurement
+from jaxshard._plan.reports.sweep import Sweep
+from jaxshard._plan.reports.trials import Trial
 from jaxshard._version import __version__
 
 from .autoshard import ShardedFunction, autoshard
@@ -27,13 +32,16 @@ from .autoshard import ShardedFunction, autoshard
 _ARRAY = re.compile(r"\s*([a-z]+\w*)\s*\[([\d,\s]*)\]\s*")
 _DTYPES = {"bf": "bfloat", "f": "float", "i": "int", "s": "int", "u": "uint", "c": "complex"}
 _DEFAULT_ARGS = "example_args"
-_PLAN_OPTIONS = "hardware", "memory_budget", "time_limit", "stages", "schedule", "donate_argnums"
+_PLAN_OPTIONS = "memory_budget", "time_limit", "stages", "schedule", "donate_argnums"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
-        _emit(options.make(options), options)
+        # Whatever the user's code prints must not end up in JSON.
+        with contextlib.redirect_stdout(sys.stderr):
+            report = options.make(options)
+        _emit(report, options)
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except KeyboardInterrupt:
@@ -68,19 +76,48 @@ def _one_line(error: Exception) -> str:
 
 
 def _plan(options: argparse.Namespace) -> Plan:
+    step, arguments = _step(options)
+    return step.with_options(**_given(options, "hardware")).plan(*arguments)
+
+
+def _size(options: argparse.Namespace) -> Sweep:
+    """On each machine: the given batches, or else the largest that fits and two below it."""
+    step, arguments = _step(options)
+    trials: list[Trial] = []
+    for hardware in options.hardware or [None]:
+        own = step.with_options(hardware=hardware) if hardware else step
+        try:
+            most = 0 if options.batch else own.largest_batch(*arguments)
+            sizes = options.batch or sorted({max(most // part, 1) for part in (4, 2, 1)})
+        except MemoryBudgetError:
+            sizes = [1]
+        machines = [hardware] if hardware else None
+        trials += (swept := own.sweep(*arguments, hardware=machines, batch=sizes)).trials
+    return Sweep(swept.function, tuple(trials))
+
+
+def _measure(options: argparse.Namespace) -> Report:
+    if options.distributed:
+        jax.distributed.initialize()
+    hardware = Hardware.measure()
+    if options.output and jax.process_index() == 0:
+        hardware.save(options.output)
+    return Measurement(hardware)
+
+
+def _step(options: argparse.Namespace) -> tuple[ShardedFunction, Sequence[Any]]:
     module, _, name = options.function.rpartition(":")
     if not module or not name:
         raise ValueError(f"{options.function!r} is not of the form module:function.")
-    # Whatever the user's code prints must not end up in JSON.
-    with contextlib.redirect_stdout(sys.stderr):
-        names = _load(module)
-        function = _find(names, name, module)
-        given = {
-            key: value for key in _PLAN_OPTIONS if (value := getattr(options, key)) is not None
-        }
-        is_sharded = isinstance(function, ShardedFunction)
-        sharded = function.with_options(**given) if is_sharded else autoshard(function, **given)
-        return sharded.plan(*_arguments(options, names, module))
+    names = _load(module)
+    function, given = _find(names, name, module), _given(options, *_PLAN_OPTIONS)
+    is_sharded = isinstance(function, ShardedFunction)
+    sharded = function.with_options(**given) if is_sharded else autoshard(function, **given)
+    return sharded, _arguments(options, names, module)
+
+
+def _given(options: argparse.Namespace, *keys: str) -> dict[str, Any]:
+    return {key: value for key in keys if (value := getattr(options, key)) is not None}
 
 
 def _load(module: str) -> dict[str, Any]:
@@ -152,7 +189,8 @@ class _OneLineParser(argparse.ArgumentParser):
 
 def _parser() -> argparse.ArgumentParser:
     parser = _OneLineParser(
-        prog="jaxshard", description="Makes, shows and compares sharding plans."
+        prog="jaxshard",
+        description="Makes, shows and compares sharding plans, and measures machines.",
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -162,7 +200,7 @@ def _parser() -> argparse.ArgumentParser:
         own.add_argument("--html", metavar="FILE", help="also write a page that needs no network")
         own.add_argument("--json", action="store_true", help="print the tables as JSON")
         own.add_argument("--traceback", action="store_true", help="show an error in full")
-        if name != "diff":
+        if name in ("show", "plan"):
             own.add_argument("--python", metavar="FILE", help="also write source for plain jax.jit")
         own.set_defaults(make=make, output=None)
         return own
@@ -177,14 +215,27 @@ def _parser() -> argparse.ArgumentParser:
     add = command(
         "plan", "plan a function, for a machine that need not be here", _plan
     ).add_argument
+    _add_function_options(add)
+    add("--hardware", metavar="NAME", help="such as tpu-v5e:4x8, or a file (the devices here)")
+    add("-o", "--output", metavar="PLAN.json", help="also save the plan")
+
+    add = command("size", "compare machines and batch sizes for a function", _size).add_argument
+    _add_function_options(add)
+    add("--hardware", metavar="NAME", nargs="+", action="extend", help="each machine to compare")
+    add("--batch", metavar="N,N", type=_numbers, help="the sizes (the largest that fits, and less)")
+
+    add = command("measure", "measure the machine that is here", _measure).add_argument
+    add("-o", "--output", metavar="FILE.json", help="save the figures, for --hardware")
+    add("--distributed", action="store_true", help="with other hosts, by jax.distributed")
+    return parser
+
+
+def _add_function_options(add: Callable[..., Any]) -> None:
     add("function", metavar="MODULE:FUNCTION", help="the module may be a path, such as train.py")
     add("--args", metavar="NAME", help=f"a function that returns the arguments ({_DEFAULT_ARGS})")
     add("--arg", metavar="TYPE", type=_array, action="append", help="or each, as in f32[8,128]")
-    add("--hardware", metavar="NAME", help="such as tpu-v5e:4x8 or h100:4x8 (the devices here)")
     add("--memory-budget", metavar="SIZE", help="per device, such as 12GiB")
     add("--donate-argnums", metavar="N,N", type=_numbers, help="the arguments to donate")
     add("--stages", metavar="N", type=_stages, help="the number of pipeline stages, or auto")
     add("--schedule", choices=(*SCHEDULES, "auto"), help="of the pipeline")
     add("--time-limit", metavar="SECONDS", type=float, help="for the solver")
-    add("-o", "--output", metavar="PLAN.json", help="also save the plan")
-    return parser

@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from jaxshard._machine.detect import Device
-from jaxshard._machine.hardware import Hardware
+from jaxshard._machine.hardware import Hardware, hardware_named
 from jaxshard._pipeline.layers.recompute import Range
 from jaxshard._plan.plan import Plan
 from jaxshard._program.specs import AnyMesh
@@ -48,6 +48,8 @@ class Options:
     check_memory: bool
     time_limit: float
     plan: Plan | None
+    plans: tuple[Plan, ...]
+    """If several were given, one for each signature. `plan` is then `None`."""
     like: Plan | None
     carried: Mapping[int, int] | None
     pins: Mapping[str, PartitionSpec]
@@ -57,6 +59,10 @@ class Options:
     """The options of `jax.jit` that were given."""
     is_propagated: bool = False
     """Whether to cost the shardings that XLA propagates from the pins, as `score` does."""
+    is_absent: bool = False
+    """Whether to plan for `hardware` alone, even if the function names devices that are here."""
+    batch_axes: int | None = None
+    """How many of the mesh's major axes must split the batch. No other then may."""
 
     @property
     def convention(self) -> dict[str, Any]:
@@ -76,7 +82,7 @@ class Options:
                 chunks_per_stage=chunks_per_stage,
             )
         frame = self.like or replace(plan, stages=stages, _binding=None)
-        return replace(self, plan=None, like=frame, pipelining=pipelining)
+        return replace(self, plan=None, plans=(), like=frame, pipelining=pipelining)
 
     def to_renew(self, plan: Plan) -> "Options":
         """Options to plan again, keeping `plan`'s argument shardings, stages and recomputation."""
@@ -108,7 +114,10 @@ def parse_options(given: Mapping[str, Any]) -> Options:
         raise ValueError("Give plan= to run a plan as it is, or like= to plan again, but not both.")
     _check_type("mesh", own["mesh"], Mesh | AbstractMesh, "a jax.sharding.Mesh")
     _check_type(
-        "hardware", own["hardware"], str | Hardware, 'a name such as "h100:2x8" or a Hardware'
+        "hardware",
+        own["hardware"],
+        str | os.PathLike | Hardware,
+        'a name such as "h100:2x8", a path or a Hardware',
     )
     _check_type("carried", own["carried"], Mapping, "a dict from places in the result to argnums")
     hardware, budget, host = own["hardware"], own["memory_budget"], own["host_memory_budget"]
@@ -118,7 +127,7 @@ def parse_options(given: Mapping[str, Any]) -> Options:
         if devices is not None or own["mesh"] is not None:
             raise ValueError("The placement names its devices, so leave devices= and mesh= out.")
         devices = pipelining.device_groups
-    like = _plan("like", own["like"])
+    like, plans = _plan("like", own["like"]), _plans(own["plan"])
     if like is not None and pipelining.stages not in (None, "auto", len(like.stages)):
         raise ValueError(
             f"like= has {len(like.stages)} stages, not {pipelining.stages}. Leave one out."
@@ -127,13 +136,14 @@ def parse_options(given: Mapping[str, Any]) -> Options:
         given=given,
         mesh=own["mesh"],
         devices=_devices(devices),
-        hardware=Hardware.preset(hardware) if isinstance(hardware, str) else hardware,
+        hardware=None if hardware is None else hardware_named(hardware),
         memory_budget=None if budget is None else parse_bytes(budget, "memory_budget"),
         host_memory_budget=None if host is None else parse_bytes(host, "host_memory_budget"),
         offload=_offload(own["offload"]),
         check_memory=bool(own["check_memory"]),
-        time_limit=_seconds(own["time_limit"]),
-        plan=_plan("plan", own["plan"]),
+        time_limit=parse_seconds(own["time_limit"]),
+        plan=plans[0] if len(plans) == 1 else None,
+        plans=plans if len(plans) > 1 else (),
         like=like,
         carried=own["carried"],
         pins=_pins(own["pins"]),
@@ -173,12 +183,20 @@ def _offload(given: object) -> str:
     return str(given or _OFFLOADS[0])
 
 
-def _seconds(limit: object) -> float:
+def parse_seconds(limit: object) -> float:
     if limit is None:
         return DEFAULT_TIME_LIMIT
     if isinstance(limit, bool) or not isinstance(limit, numbers.Real) or not float(limit) > 0:
         raise ValueError(f"time_limit={limit!r} is not a positive number of seconds.")
     return float(limit)
+
+
+def _plans(given: Any) -> tuple[Plan, ...]:
+    if isinstance(given, str | os.PathLike):
+        return Plan.load_all(given)
+    if isinstance(given, list | tuple) and given:
+        return tuple(plan for each in given for plan in _plans(each))
+    return tuple(filter(None, [_plan("plan", given)]))
 
 
 def _plan(option: str, plan: Any) -> Plan | None:

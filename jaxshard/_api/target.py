@@ -8,8 +8,9 @@ import numpy as np
 from jax.sharding import AbstractDevice, AbstractMesh, Mesh
 
 from jaxshard._machine.detect import Device, chip_of, described, detected, platform_of
-from jaxshard._machine.hardware import Hardware, chip_named, hardware_of
+from jaxshard._machine.hardware import Hardware, assumed_hardware, hardware_of, nearest_hardware
 from jaxshard._machine.meshes import LogicalMesh, Topology
+from jaxshard._machine.record import chip_named
 from jaxshard._plan.plan import Plan
 from jaxshard._program.specs import AnyMesh
 from jaxshard._sharding.backends import BACKENDS, Backend
@@ -34,6 +35,13 @@ class Target:
     def backend(self) -> Backend:
         """The backend that compiles. Costs come from the hardware's backend, which may differ."""
         return BACKENDS.get(self.platform, BACKENDS[None])
+
+    @property
+    def can_run(self) -> bool:
+        """Whether the devices are real, and not absent or only to be compiled for."""
+        return self.devices is not None and (
+            self.platform == "cpu" or self.devices[0] in jax.devices()
+        )
 
     def fixed_mesh(self) -> LogicalMesh | None:
         """The user's mesh, as positions in the topology. `None` if the mesh is to be chosen."""
@@ -95,6 +103,8 @@ def find_target(options: Options, mesh: AnyMesh | None, use_local_devices: bool 
             f"{given} {count} devices, but hardware={hardware.name!r} has {hardware.device_count}. "
             "Give as many devices as the hardware has, or leave one of the two options out."
         )
+    if hardware is not None and options.is_absent:
+        return _absent(hardware, count or hardware.device_count or 0, mesh)
     if devices is None:
         if hardware is None and earlier is not None and not _is_present(earlier.hardware, options):
             hardware = None if use_local_devices else earlier.hardware
@@ -156,9 +166,9 @@ def _absent(hardware: Hardware, count: int, mesh: AnyMesh | None) -> Target:
 def _topology(hardware: Hardware | None, devices: Sequence[Device]) -> Topology:
     chip = chip_named(hardware.name) if hardware else None
     if hardware is None or (hardware.device_count is None and chip and chip.name == hardware.name):
-        return detected(devices, hardware)
+        return detected(devices, hardware or assumed_hardware(devices))
     if hardware.torus and hasattr(devices[0], "coords"):
-        real = detected(devices, hardware_of(chip) if chip else None)
+        real = detected(devices, hardware_of(chip) if chip else nearest_hardware(devices))
         if (real.hardware.nodes, real.hardware._node_shape) == (
             hardware.nodes,
             hardware._node_shape,

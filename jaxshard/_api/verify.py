@@ -11,10 +11,11 @@ from jaxshard._machine.meshes import LogicalMesh, Topology
 from jaxshard._pipeline.run.transfers import join_stages
 from jaxshard._plan.hlo.collectives import CompiledCollective, read_collectives
 from jaxshard._plan.hlo.module import HloModule
+from jaxshard._plan.reports.mismatches import unplanned_seconds
 from jaxshard._plan.reports.results import ResultDifference, result_difference
 from jaxshard._plan.reports.verify import Verification, verification
 from jaxshard._program.ruled.calls import WITHOUT_RULES, setting
-from jaxshard._sharding.collectives import merged
+from jaxshard._sharding.collectives import Collective, merged
 
 from .calls import Call, Convention
 from .executables.executable import Executable
@@ -25,6 +26,22 @@ def verify(executable: Executable) -> Verification:
 
     On a pipeline, collectives are summed over this process's stages.
     """
+    predicted, compiled = _collectives(executable)
+    return verification(executable.plan, predicted, compiled, executable.compiled_memory())
+
+
+def modelled_seconds(executable: Executable) -> float:
+    """The plan's time. On the platform that it models, that plus what was not planned."""
+    plan = executable.plan
+    if not executable.is_native:
+        return plan.step_seconds
+    predicted, compiled = _collectives(executable)
+    stages = len({stage for stage, _, _ in executable.compiled_runs()})
+    return plan.step_seconds + max(unplanned_seconds(predicted, compiled), 0) / stages
+
+
+def _collectives(executable: Executable) -> tuple[list[Collective], tuple[CompiledCollective, ...]]:
+    """Those that the plan expects, and those that were compiled."""
     plan, runs = executable.plan, list(executable.compiled_runs())
     compiled = merged(
         replace(collective, count=collective.count * count)
@@ -34,8 +51,7 @@ def verify(executable: Executable) -> Verification:
         )
     )
     stages = dict.fromkeys(stage for stage, _, _ in runs)
-    predicted = (each for stage in stages for each in plan.stages[stage].collectives)
-    return verification(plan, predicted, compiled, executable.compiled_memory())
+    return [each for stage in stages for each in plan.stages[stage].collectives], compiled
 
 
 def collectives_of(

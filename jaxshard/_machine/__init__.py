@@ -20,10 +20,12 @@ y: 4 ms
 
 The files, in the order in which data flows:
 
-    chips.py        the figures of each known chip
+    chips.py        the datasheet's figures for each known chip
     calibration.py  how far each falls short of them, by measurement
-    hardware.py     `Hardware`: a chip's figures, and how many are wired together
-    detect.py       makes a `Topology` from real devices, or from a `Hardware`
-    meshes.py       `Topology`: where each device sits, and the meshes that can be laid over them
+    record.py       a chip's figures, and how many are wired together
     network.py      `Network`: the cost of a collective over some axes of one mesh
+    meshes.py       `Topology`: where each device sits, and the meshes that can be laid over them
+    detect.py       makes a `Topology` from real devices, or from a description
+    measure.py      measures real devices, with the small programs of probes.py
+    hardware.py     the public `Hardware`: the record, from a name, a measurement or a file
 """

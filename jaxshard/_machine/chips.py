@@ -7,6 +7,7 @@ among the devices that are present. Figures are for one device, in SI units.
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 GiB = 2**30
 
@@ -18,6 +19,17 @@ class Torus:
     rank: int
     wraparound: Callable[[tuple[int, ...]], tuple[bool, ...]]
     """For a slice of a given shape, whether the two ends of each axis are linked."""
+
+
+class Cuda(NamedTuple):
+    """What XLA must know of an NVIDIA GPU to compile for it in its absence."""
+
+    capability: tuple[int, int]
+    multiprocessors: int
+    gigahertz: float
+    shared_kib: int
+    """Of one multiprocessor."""
+    l2_mib: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +71,7 @@ class Chip:
     network_latency: float = 3e-5
     overlaps_by_default: bool = True
     """Whether XLA runs collectives beside compute without being asked."""
+    cuda: Cuda | None = None
     calibrated_as: str | None = None
     """The chip whose measurements stand in for this one's, unless it has its own."""
     source: str
@@ -78,7 +91,7 @@ FALLBACKS = {
 
 _BOOK = '"How to Scale Your Model", and JAX\'s own tables. The vector and host rates are estimates.'
 _DATASHEET = "The maker's datasheet, without sparsity. The vector and network rates are estimates."
-_GPU_SHARE = 0.74
+GPU_SHARE = 0.74
 """JAX takes 75% of what the driver leaves."""
 _PCIE_4, _PCIE_5 = 3.2e10, 6.4e10
 
@@ -111,7 +124,7 @@ def _gpu_rates(
 
 
 def _usable(gibibytes: float) -> int:
-    return round(gibibytes * _GPU_SHARE * GiB)
+    return round(gibibytes * GPU_SHARE * GiB)
 
 
 # Each family has the tile and on-chip memory of the chip that its backend's figures were set
@@ -154,6 +167,7 @@ _A100 = gpu(
     link_bandwidth=3e11,
     network_bandwidth=2.5e10,
     overlaps_by_default=False,
+    cuda=Cuda((8, 0), 108, 1.41, 164, 40),
     calibrated_as="a100",
 )
 _A100_40GB = replace(
@@ -171,6 +185,7 @@ _H100 = gpu(
     memory_bytes=_usable(80),
     memory_bandwidth=3.35e12,
     link_bandwidth=4.5e11,
+    cuda=Cuda((9, 0), 132, 1.98, 228, 50),
 )
 _H200 = replace(
     _H100,
@@ -188,6 +203,7 @@ _B200 = gpu(
     memory_bytes=_usable(178),
     memory_bandwidth=8e12,
     link_bandwidth=9e11,
+    cuda=Cuda((10, 0), 148, 1.965, 228, 126),
     calibrated_as="b200",
 )
 
@@ -277,6 +293,7 @@ CHIPS = [
         memory_bandwidth=3e11,
         link_bandwidth=_PCIE_4,
         network_bandwidth=1.5e9,
+        cuda=Cuda((8, 9), 58, 2.04, 100, 48),
         overlaps_by_default=False,
     ),
     _H100,

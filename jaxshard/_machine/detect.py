@@ -11,11 +11,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxshard._errors import warn
-
-from .chips import CHIPS, STAND_INS, Chip
-from .hardware import Hardware, chip_in, hardware_of, wired
+from .chips import CHIPS, Chip
 from .meshes import Topology
+from .record import HardwareRecord, chip_in, wired
 
 Device = Any  # `jax.Device` is not a type that checkers can read
 
@@ -31,19 +29,14 @@ def chip_of(device: Device) -> Chip | None:
     return next(matching, None)
 
 
-def described(hardware: Hardware, count: int) -> Topology:
+def described(hardware: HardwareRecord, count: int) -> Topology:
     """The topology of `count` devices that fill `hardware` in row-major order."""
     shape = hardware.nodes, *(hardware._node_shape or (count,))
     return Topology(hardware, np.indices(shape).reshape(len(shape), -1).T)
 
 
-def detected(devices: Sequence[Device], flat: Hardware | None = None) -> Topology:
-    """The topology of real devices. `flat`, if given, supplies the figures of one device."""
-    if flat is None:
-        _check_alike(devices)
-        chip = chip_of(devices[0])
-        flat = hardware_of(chip) if chip else _stand_in(devices[0])
-        flat = replace(flat, memory_bytes=_memory_bytes(devices) or flat.memory_bytes)
+def detected(devices: Sequence[Device], flat: HardwareRecord) -> Topology:
+    """The topology of real devices, each of which has the figures of `flat`."""
     nodes = np.unique(_nodes(devices, chip_in(flat)), return_inverse=True)[1]
     torus = chip_in(flat).torus
     if torus is not None and hasattr(devices[0], "coords"):
@@ -56,14 +49,6 @@ def detected(devices: Sequence[Device], flat: Hardware | None = None) -> Topolog
         places = np.column_stack([places, cores])
     flat = replace(flat, devices_per_chip=int(cores.max()) + 1)
     return Topology(wired(flat, int(nodes.max()) + 1, shape), places)
-
-
-def _check_alike(devices: Sequence[Device]) -> None:
-    if len(kinds := dict.fromkeys(device.device_kind for device in devices)) > 1:
-        warn(
-            f"The devices are of several kinds ({', '.join(kinds)}), and all are planned as the "
-            "first. Choose those of one kind with devices=, or name the slowest with hardware=."
-        )
 
 
 def _ranks(rows: np.ndarray) -> np.ndarray:
@@ -85,7 +70,7 @@ def _nodes(devices: Sequence[Device], chip: Chip) -> list[int]:
     return processes
 
 
-def _memory_bytes(devices: Sequence[Device]) -> int | None:
+def memory_of(devices: Sequence[Device]) -> int | None:
     if platform_of(devices[0]) == "cpu":
         if not hasattr(os, "sysconf"):
             return None
@@ -97,16 +82,3 @@ def _memory_bytes(devices: Sequence[Device]) -> int | None:
         except jax.errors.JaxRuntimeError:
             continue  # The device belongs to another process, or can only be compiled for.
     return None
-
-
-def _stand_in(device: Device) -> Hardware:
-    """Warns that the device is of an unknown kind, and returns its platform's default chip."""
-    chip = Hardware.preset(STAND_INS.get(platform_of(device), "cpu"))
-    warn(
-        f"jaxshard has no figures for {device.device_kind!r} devices, and plans as if they were "
-        f"{chip.name}. For a better plan, describe one device:\n"
-        f"    hardware=jaxshard.Hardware(flops={chip.flops:.3g}, "
-        f"memory_bytes={chip.memory_bytes:.3g}, memory_bandwidth={chip.memory_bandwidth:.3g}, "
-        f"link_bandwidth={chip.link_bandwidth:.3g}, link_latency={chip.link_latency:.3g})"
-    )
-    return chip

@@ -1,20 +1,31 @@
 """The public description of a machine: a chip's figures, and how many are wired together."""
 
+import functools
 import math
-import numbers
+import os
 import re
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import jax
+import numpy as np
 
 from jaxshard._errors import warn
+from jaxshard._files import write_text
+from jaxshard._records import Format
 
-from .calibration import Calibration, fitted
-from .chips import CHIPS, FALLBACKS, STAND_INS, Chip
+from .chips import CHIPS, STAND_INS, Chip
+from .detect import Device, chip_of, detected, memory_of, platform_of
+from .measure import measure
+from .record import HardwareRecord, chip_named, wired
 
+_FILE = Format("hardware", 1, "Hardware.save", "measure again", ValueError, is_strict=True)
 _PRESET = re.compile(r"([\w-]+)(?::([1-9]\d*(?:x[1-9]\d*)*)(?:\*([1-9]\d*))?)?")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Hardware:
+class Hardware(HardwareRecord):
     """A machine: the figures of one device, in SI units, and how the devices are linked.
 
     The first five fields describe a flat machine, in which any device reaches any other.
@@ -38,68 +49,6 @@ class Hardware:
             modelled. If `None`, costs are the bare roofline.
         name: What plans call this machine.
     """
-
-    flops: float
-    memory_bytes: float
-    memory_bandwidth: float
-    link_bandwidth: float
-    link_latency: float
-    vector_flops: float | None = None
-    host_bandwidth: float | None = None
-    torus: tuple[int, ...] | None = None
-    wraparound: tuple[bool, ...] | None = None
-    devices_per_chip: int = 1
-    nodes: int = 1
-    devices_per_node: int | None = None
-    network_bandwidth: float | None = None
-    network_latency: float = 3e-5
-    platform: str | None = None
-    name: str = "custom"
-    _calibration: Calibration | None = field(default=None, repr=False)
-    """If the machine has been measured. Otherwise its chip's is used."""
-
-    def __post_init__(self) -> None:
-        for name in ("flops", "memory_bytes", "memory_bandwidth", "link_bandwidth"):
-            _check_figure(name, getattr(self, name))
-        for name in ("link_latency", "network_latency"):
-            _check_figure(name, getattr(self, name), may_be_zero=True)
-        for name in ("vector_flops", "host_bandwidth", "network_bandwidth"):
-            if getattr(self, name) is not None:
-                _check_figure(name, getattr(self, name))
-        for name in ("torus", "wraparound"):
-            if getattr(self, name) is not None:
-                object.__setattr__(self, name, tuple(getattr(self, name)))
-        self._check_topology()
-
-    def _check_topology(self) -> None:
-        counts = (self.nodes, *(self.torus or ()), self.devices_per_node, self.devices_per_chip)
-        if not all(n is None or (isinstance(n, numbers.Integral) and n > 0) for n in counts):
-            raise ValueError("Hardware: nodes, torus and counts of devices take positive integers.")
-        if self.torus and self.devices_per_node not in (None, math.prod(self._node_shape or ())):
-            raise ValueError("Hardware: devices_per_node contradicts torus. Give only the torus.")
-        if self.wraparound is not None and len(self.wraparound) != len(self.torus or ()):
-            raise ValueError("Hardware: wraparound needs one entry for each axis of torus.")
-        if self.nodes > 1 and (self.network_bandwidth is None or self.device_count is None):
-            raise ValueError(
-                "Hardware: several nodes need network_bandwidth, and devices_per_node or torus."
-            )
-        if self.platform not in (None, "tpu", "gpu", "cpu"):
-            raise ValueError(
-                f'Hardware: platform={self.platform!r} is not "tpu", "gpu", "cpu" or None.'
-            )
-
-    @property
-    def device_count(self) -> int | None:
-        """The number of devices. `None` for a flat machine, which takes its size from the devices
-        that it is used with."""
-        return math.prod(self._node_shape) * self.nodes if self._node_shape else None
-
-    @property
-    def _node_shape(self) -> tuple[int, ...] | None:
-        """The grid of a node's devices. Those of one chip are its last dimension, if several."""
-        if not self.torus:
-            return (self.devices_per_node,) if self.devices_per_node else None
-        return self.torus + (self.devices_per_chip,) * (self.devices_per_chip > 1)
 
     @classmethod
     def preset(cls, name: str) -> "Hardware":
@@ -145,6 +94,37 @@ class Hardware:
             )
         return wired(flat, nodes, node)
 
+    @classmethod
+    def measure(cls, devices: Sequence[Device] | None = None) -> "Hardware":
+        """Times matmuls, memory, host transfers and collectives on `devices`, by default all.
+
+        It takes under a minute, and needs the devices idle. Every process must call it, and all
+        get the same figures.
+        """
+        own = jax.devices() if devices is None else list(np.ravel(devices))
+        return as_public(measure(detected(own, nearest_hardware(own)), own))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes JSON that `hardware=` takes, replacing any earlier file only once it is whole."""
+        write_text(path, _FILE.dumps(self))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Hardware":
+        """Reads a file that `save` or `jaxshard measure` wrote."""
+        build = functools.partial(_FILE.decode, cls, where="hardware")
+        return _FILE.loads(Path(path).read_bytes(), str(path), build)
+
+
+def hardware_named(given: str | os.PathLike[str] | Hardware) -> Hardware:
+    """What `hardware=` means. A preset's name is never taken for a path."""
+    if isinstance(given, Hardware):
+        return given
+    if isinstance(given, str):
+        is_path = given.lower().endswith(".json") or os.sep in given or Path(given).is_file()
+        if chip_named(given.strip().lower()) or not is_path:
+            return Hardware.preset(given)
+    return Hardware.load(given)
+
 
 def _nodes_of(
     name: str, chip: Chip, shape: tuple[int, ...], slices: int | None
@@ -162,44 +142,6 @@ def _nodes_of(
             f'{name!r}: a node holds {most}. Give nodes x GPUs, as in "{chip.name}:2x{most}".'
         )
     return math.prod(shape[:-1]), shape[-1:]
-
-
-def _check_figure(name: str, value: object, may_be_zero: bool = False) -> None:
-    number = float(value) if isinstance(value, numbers.Real) else math.nan
-    if not (0 < number < math.inf or (may_be_zero and number == 0)):
-        kind = "number that is not negative" if may_be_zero else "positive number"
-        raise ValueError(f"Hardware: {name}={value!r} must be a finite {kind}, in SI units.")
-
-
-def chip_named(name: str) -> Chip | None:
-    """The chip of a preset's name, such as "h100" or "h100:2x8"."""
-    return next((chip for chip in CHIPS if chip.name == name.partition(":")[0]), None)
-
-
-def chip_in(hardware: Hardware) -> Chip:
-    """The chip of `hardware`, for the figures that `Hardware` has no field for, such as tiles. For
-    a machine that the user described, it is the platform's entry in `STAND_INS`."""
-    chip = chip_named(hardware.name)
-    if chip is None or chip.platform != hardware.platform:
-        chip = chip_named(STAND_INS[hardware.platform or "cpu"])
-    assert chip is not None
-    return chip
-
-
-def calibration_of(hardware: Hardware) -> Calibration:
-    chip, known = chip_in(hardware), fitted()
-    own = hardware._calibration or known.get(chip.name) or known.get(chip.calibrated_as or "")
-    return own or Calibration()
-
-
-def speed_of(hardware: Hardware, number_format: str) -> float:
-    """The matrix rate for a number format, over `hardware.flops`."""
-    rates = chip_in(hardware).flops
-    speeds = {name: rate / rates["bfloat16"] for name, rate in rates.items()}
-    speeds |= dict(calibration_of(hardware).rates)
-    while number_format not in speeds:
-        number_format = FALLBACKS[number_format]
-    return speeds[number_format]
 
 
 def hardware_of(chip: Chip) -> Hardware:
@@ -220,15 +162,39 @@ def hardware_of(chip: Chip) -> Hardware:
     )
 
 
-def wired(flat: Hardware, nodes: int, shape: tuple[int, ...]) -> Hardware:
-    """A machine of `nodes` nodes, each a grid of `shape`, with the figures of `flat`."""
-    torus = chip_in(flat).torus
-    if torus is None:
-        (count,) = shape
-        return replace(
-            flat, nodes=nodes, devices_per_node=count, name=f"{flat.name}:{nodes}x{count}"
+def as_public(record: HardwareRecord) -> Hardware:
+    return Hardware(**vars(record))
+
+
+def nearest_hardware(devices: Sequence[Device]) -> Hardware:
+    """The figures of one of `devices`, or for an unknown kind, of its platform's stand-in."""
+    chip = chip_of(devices[0])
+    flat = (
+        hardware_of(chip)
+        if chip
+        else Hardware.preset(STAND_INS.get(platform_of(devices[0]), "cpu"))
+    )
+    return replace(flat, memory_bytes=memory_of(devices) or flat.memory_bytes)
+
+
+def assumed_hardware(devices: Sequence[Device]) -> Hardware:
+    """`nearest_hardware`, with a warning if the devices may be slower than that."""
+    flat = nearest_hardware(devices)
+    if len(kinds := dict.fromkeys(device.device_kind for device in devices)) > 1:
+        warn(
+            f"The devices are of several kinds ({', '.join(kinds)}), and all are planned as the "
+            "first. Choose those of one kind with devices=, or name the slowest with hardware=."
         )
-    name = f"{flat.name}:{'x'.join(map(str, shape))}"
-    if nodes > 1:
-        name += f"*{nodes}"
-    return replace(flat, nodes=nodes, torus=shape, wraparound=torus.wraparound(shape), name=name)
+    if chip_of(devices[0]) is None:
+        _warn_of_unknown(devices[0], flat)
+    return flat
+
+
+def _warn_of_unknown(device: Device, chip: Hardware) -> None:
+    warn(
+        f"jaxshard has no figures for {device.device_kind!r} devices, and plans as if they were "
+        f"{chip.name}. For a better plan, use Hardware.measure(), or describe one device:\n"
+        f"    hardware=jaxshard.Hardware(flops={chip.flops:.3g}, "
+        f"memory_bytes={chip.memory_bytes:.3g}, memory_bandwidth={chip.memory_bandwidth:.3g}, "
+        f"link_bandwidth={chip.link_bandwidth:.3g}, link_latency={chip.link_latency:.3g})"
+    )

@@ -12,8 +12,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from .hardware import Hardware, chip_in
 from .network import CollectiveKind, LinearCost, Network
+from .record import HardwareRecord, chip_in
 
 AXIS_NAMES = ("x", "y", "z")
 _LARGE_BYTES = 2**26
@@ -50,7 +50,7 @@ class LogicalMesh:
 class Topology:
     """A set of devices, and where each sits in the machine."""
 
-    hardware: Hardware
+    hardware: HardwareRecord
     coordinates: np.ndarray
     """A row for each device: the index of its node, then its position in the node."""
 

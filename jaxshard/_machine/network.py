@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .calibration import Curve
-from .hardware import Hardware, calibration_of, chip_in
+from .record import HardwareRecord, calibration_of, chip_in
 
 _WITHIN_CHIP = 6
 """The link between the devices of one chip, as a multiple of a link of the torus."""
@@ -66,7 +66,7 @@ class _TorusAxis(NamedTuple):
 
 
 class Network:
-    def __init__(self, hardware: Hardware, coordinates: np.ndarray) -> None:
+    def __init__(self, hardware: HardwareRecord, coordinates: np.ndarray) -> None:
         """`coordinates[i, j, ...]` locates that device of the mesh: its node, then its position in
         the node."""
         self.hardware = hardware

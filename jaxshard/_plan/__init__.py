@@ -21,7 +21,7 @@ In the order in which data flows:
     storage.py          saves and loads JSON, and checks.py validates what was loaded
     export.py           writes Python source for plain `jax.jit`
     hlo/                reads collectives and memory from a compiled program
-    reports/            the results of `verify`, `why`, `sweep` and `score`
+    reports/            the results of `verify`, `why`, `sweep`, `score` and `tune`
     views/              arranges a plan as tables and charts
     render/             renders those as text or HTML
 """

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from jaxshard._errors import MemoryBudgetError
-from jaxshard._machine.hardware import Hardware
+from jaxshard._machine.record import HardwareRecord
 from jaxshard._units import format_bytes
 
 from .divisibility import indivisible
@@ -17,7 +17,7 @@ _WORTH_PADDING = 0.05
 """The share of the budget that an array must take for its shape to be named as the obstacle."""
 
 
-def default_budget(hardware: Hardware) -> int:
+def default_budget(hardware: HardwareRecord) -> int:
     return int(hardware.memory_bytes * (1 - _HEADROOM))
 
 

@@ -9,7 +9,8 @@ import numpy as np
 from jax.extend.core import Var
 
 from jaxshard._errors import MemoryBudgetError
-from jaxshard._machine.hardware import Hardware
+from jaxshard._machine.hardware import as_public
+from jaxshard._machine.record import HardwareRecord
 from jaxshard._pipeline.layer_costs import DISPATCH_SECONDS, phase_seconds
 from jaxshard._pipeline.layers.recompute import option_of
 from jaxshard._pipeline.routines.retention import roofline_prices
@@ -36,7 +37,7 @@ from .stage import PlannedArray, Stage
 def plan_of_pipeline(
     candidate: CutPipeline,
     program: Program,
-    hardware: Hardware,
+    hardware: HardwareRecord,
     budget: int,
     notes: tuple[str, ...],
 ) -> Plan:
@@ -49,7 +50,7 @@ def plan_of_pipeline(
         stages=tuple(
             _stage(candidate, program, stage, notes) for stage in range(len(candidate.submeshes))
         ),
-        hardware=hardware,
+        hardware=as_public(hardware),
         memory_budget=budget,
         gap=NO_BOUND if candidate.sharded.decisions.model.graph.has_guesses else gap,
         timed_out=solution.timed_out,
@@ -72,7 +73,7 @@ def plan_of_pipeline(
     )
 
 
-def _recomputed(candidate: CutPipeline, hardware: Hardware) -> tuple[Residual, ...]:
+def _recomputed(candidate: CutPipeline, hardware: HardwareRecord) -> tuple[Residual, ...]:
     """The values of one microbatch that the planner has selected."""
     split, entries = candidate.sharded.catalogue.split, list[Entry]()
     for (residuals, own), layers in Counter(
@@ -100,7 +101,7 @@ def alternatives_of(result: SearchResult) -> Iterator[Alternative]:
 
 
 def too_large(
-    leanest: CutPipeline, program: Program, hardware: Hardware, budget: int
+    leanest: CutPipeline, program: Program, hardware: HardwareRecord, budget: int
 ) -> MemoryBudgetError:
     return does_not_fit(
         plan_of_pipeline(leanest, program, hardware, budget, ()), leanest.peak_bytes

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from jaxshard._machine.hardware import as_public
 from jaxshard._program.graph import Graph, Kind, Trait
 from jaxshard._program.program import Leaf, Program
 from jaxshard._program.sources import located
@@ -35,7 +36,7 @@ def plan_of_program(decisions: Decisions, program: Program, budget: int) -> Plan
     return Plan(
         function=program.name,
         stages=(stage_of(decisions, program),),
-        hardware=decisions.mesh_costs.network.hardware,
+        hardware=as_public(decisions.mesh_costs.network.hardware),
         memory_budget=budget,
         gap=NO_BOUND if decisions.model.graph.has_guesses else solution.gap,
         timed_out=solution.timed_out,

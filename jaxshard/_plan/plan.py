@@ -96,6 +96,11 @@ class Plan(PlanRecord, Report):
         """Reads a saved plan. To use it, pass it to `autoshard` as `plan=` or `like=`."""
         return storage.load(cls, path)
 
+    @classmethod
+    def load_all(cls, path: str | os.PathLike[str]) -> tuple["Plan", ...]:
+        """Reads every plan in a file, such as `ShardedFunction.save_plans` writes."""
+        return storage.load_all(cls, path)
+
     def __repr__(self) -> str:
         stages = f"{len(self.stages)} stages of " if self.pipeline else ""
         return f"<Plan of {self.function} on {stages}{self.stages[0]._mesh} ({self.hardware.name})>"

@@ -9,7 +9,8 @@ from typing import Any
 from jax.sharding import Mesh
 
 from jaxshard._errors import PlanError
-from jaxshard._machine.hardware import Hardware, chip_in
+from jaxshard._machine.hardware import Hardware
+from jaxshard._machine.record import chip_in
 from jaxshard._pipeline.placement import Placement
 from jaxshard._program.annotations import Annotations, Retention, Rewrites, RuledSplit
 from jaxshard._program.specs import AnyMesh
@@ -56,6 +57,8 @@ class PlanRecord:
     _reading: int = READING
     _splits: tuple[RuledSplit, ...] = ()
     _outline_hash: str = ""
+    _keeps_pins: bool = False
+    """Whether it is the function's own shardings, and so holds even under `ignore_pins`."""
     _retention: Retention = Retention()  # noqa: RUF009  It is immutable.
     _rewrites: Rewrites = Rewrites()  # noqa: RUF009
 

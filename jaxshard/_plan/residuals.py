@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxshard._machine.hardware import Hardware
+from jaxshard._machine.record import HardwareRecord
 from jaxshard._program.annotations import Retention
 from jaxshard._program.equations import dtype, shape, source_of
 from jaxshard._program.jaxprs import nested
@@ -93,7 +93,7 @@ def merged_residuals(entries: Iterable[Entry]) -> tuple[Residual, ...]:
     return largest_first(records)
 
 
-def hosted_state(arrays: Iterable[PlannedArray], hardware: Hardware) -> Iterator[Residual]:
+def hosted_state(arrays: Iterable[PlannedArray], hardware: HardwareRecord) -> Iterator[Residual]:
     """The records of arguments that are kept on the host."""
     for array in arrays:
         yield Residual(

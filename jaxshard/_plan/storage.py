@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import typing
+from collections.abc import Sequence
 from pathlib import Path
 
 from jaxshard._errors import PlanError
@@ -24,15 +25,38 @@ def load(kind: type[AnyPlan], path: str | os.PathLike[str]) -> AnyPlan:
     return loads(kind, Path(path).read_bytes(), str(path))
 
 
+def save_all(plans: Sequence[PlanRecord], path: str | os.PathLike[str]) -> None:
+    """The first is written as a plan is, and holds the others under "others"."""
+    write_text(path, _PLAN.dumps(plans[0], others=tuple(plans[1:])))
+
+
+def load_all(kind: type[AnyPlan], path: str | os.PathLike[str]) -> tuple[AnyPlan, ...]:
+    return _all_in(kind, Path(path).read_bytes(), str(path))
+
+
 def dumps(plan: PlanRecord) -> str:
     return _PLAN.dumps(plan)
 
 
 def loads(kind: type[AnyPlan], content: str | bytes, name: str) -> AnyPlan:
-    def build(document: dict) -> AnyPlan:
-        plan: AnyPlan = _PLAN.decode(kind, {"reading": 1} | document, "plan")
-        check_plan(plan)
-        return plan
+    first, *others = _all_in(kind, content, name)
+    if others:
+        raise PlanError(
+            f"{name} holds {1 + len(others)} plans. Read them with Plan.load_all, or give the "
+            "file as plan=, and each call takes its own."
+        )
+    return first
+
+
+def _all_in(kind: type[AnyPlan], content: str | bytes, name: str) -> tuple[AnyPlan, ...]:
+    def build(document: dict) -> tuple[AnyPlan, ...]:
+        plans = (
+            _PLAN.decode(kind, {"reading": 1} | document, "plan"),
+            *_PLAN.decode(tuple[kind, ...], document.get("others", []), "others"),  # type: ignore[valid-type]
+        )
+        for plan in plans:
+            check_plan(plan)
+        return plans
 
     return _PLAN.loads(content, name, build)
 

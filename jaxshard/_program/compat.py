@@ -88,7 +88,7 @@ def is_invalid_value(error: Exception) -> bool:
 
 
 def is_out_of_memory(error: jax.errors.JaxRuntimeError) -> bool:
-    return getattr(error, "error_code_string", None) == "RESOURCE_EXHAUSTED"
+    return "RESOURCE_EXHAUSTED" in str(error)
 
 
 def is_callback(name: str) -> bool:

@@ -111,9 +111,10 @@ class Program:
         """Lowers the function with these shardings. The lowering is not shared with JAX's cache, so
         its module may be edited."""
         mesh = mesh if self.is_explicit else auto_twin(mesh)
+        platforms = lowering_platforms(platform)
         if isinstance(mesh, Mesh):
-            return self._lower(mesh, None, in_specs, out_specs)
-        platforms = ("cuda" if platform == "gpu" else platform,)
+            is_foreign = mesh.devices.flat[0].platform == "cpu" != platform
+            return self._lower(mesh, platforms if is_foreign else None, in_specs, out_specs)
         with contextlib.suppress(ValueError):  # An error with another cause is raised again below.
             return self._lower(mesh, platforms, in_specs, out_specs)
         # Custom partitioning refuses an abstract mesh, but only counts the devices of a real one.
@@ -184,6 +185,10 @@ def shardings(mesh: AnyMesh, leaves: Sequence[Leaf], specs: Sequence[Spec]) -> l
         )
         for leaf, spec in zip(leaves, specs, strict=True)
     ]
+
+
+def lowering_platforms(platform: str) -> tuple[str]:
+    return ("cuda" if platform == "gpu" else platform,)
 
 
 def memory_kind_of(aval: Any) -> str | None:

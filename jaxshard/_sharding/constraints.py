@@ -13,8 +13,8 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator
 
-from jaxshard._machine.hardware import chip_in
 from jaxshard._machine.network import CollectiveKind
+from jaxshard._machine.record import chip_in
 from jaxshard._program.annotations import (
     Annotations,
     Chain,

@@ -75,6 +75,8 @@ class StrategySpace(NamedTuple):
     """As in `Rule.conflicts`."""
     held: tuple[int | None, ...] = ()
     """For each mesh axis, the factor that it must split, or `None` if the solver may choose."""
+    batch: int | None = None
+    """The factor that is the batch, if `StrategySubset.batch_axes` is to apply to it."""
 
 
 class Place(NamedTuple):

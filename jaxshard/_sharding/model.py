@@ -97,6 +97,16 @@ class Model:
         """`record`, with the group of each `Place` in it replaced by its class."""
         return _tied(self.classes, record)
 
+    def batch_factors(self) -> dict[int, int]:
+        """For each class of matmuls that take the batch, the factor that it is."""
+        return {
+            self.classes[member.group]: view.index(dim)
+            for op, member in zip(self.graph.ops, self.grouping.members)
+            if op.uses_matrix_unit
+            for value, view in zip(op.operands, member.operands)
+            if (dim := self.batch[value]) is not None and dim in view
+        }
+
     def work_within(self, span: range) -> Work:
         """The work of the ops in `span` alone, summed over each class."""
         work = count_work(

@@ -83,6 +83,8 @@ class MeshSearch:
     has_memory_limit: bool = False
     """Whether the compiler is told the budget, and so takes less slack."""
     may_limit_memory: bool = True
+    batch_axes: int | None = None
+    """If given, every matmul splits the batch along so many major axes, and along no others."""
 
     @property
     def _effort(self) -> _Effort:
@@ -233,6 +235,8 @@ class MeshSearch:
         mesh, subset = entry
         self.report(f"{activity} the mesh {mesh}")
         axes = _axis_order(self.model, mesh)
+        if self.batch_axes is not None:
+            subset = subset._replace(batch=self.model.batch_factors(), batch_axes=self.batch_axes)
         mesh_costs = MeshCosts(
             self.model.totals,
             axes,

@@ -20,7 +20,7 @@ Here is a dot `i j, j k -> i k` of sizes 8, 4 and 3, on one axis of 2 devices, w
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -37,6 +37,10 @@ class StrategySubset(NamedTuple):
     """Runs of mesh axes. The axes of a run split the same factor. Default: each on its own."""
     held: Sequence[tuple[int | None, ...]] = ()
     """For each group, the factor that each axis keeps, or `None` where it may choose."""
+    batch: Mapping[int, int] = {}
+    """For some groups, the factor that is the batch."""
+    batch_axes: int = 0
+    """So many major axes split that factor, and no others do, wherever that is possible."""
 
 
 class Strategies:
@@ -50,6 +54,8 @@ class Strategies:
         self.names, self.sizes = names, sizes
         self._bundles = subset.bundles or tuple((axis,) for axis in range(len(names)))
         self._spaces = [s._replace(held=held) for s, held in zip(spaces, subset.held)] or spaces
+        self._spaces = [s._replace(batch=subset.batch.get(i)) for i, s in enumerate(self._spaces)]
+        self._splits_batch = np.arange(len(names)) < subset.batch_axes
         self._enumerate = functools.cache(self._enumerate_space)
         self._shardings = functools.cache(self._compute_shardings)
         self._shards = functools.cache(self._compute_shards)
@@ -107,6 +113,9 @@ class Strategies:
                 valid &= ~(minor_came & (strategies == major)).any(axis=1)
         for first, second in space.conflicts:
             valid &= ~((strategies == first).any(axis=1) & (strategies == second).any(axis=1))
+        if space.batch is not None:
+            preferred = valid & ((strategies == space.batch) == self._splits_batch).all(axis=1)
+            valid = preferred if preferred.any() else valid
         return strategies[valid]
 
     @staticmethod

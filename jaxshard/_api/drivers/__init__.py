@@ -4,5 +4,6 @@
 are ruled calls. Each time, `single.py` plans one program, or `pipeline.py` plans stages and
 recomputation, with `request.py`. For one program, `rewrites.py` tries changes to it,
 `planner.py` plans each, and `retention.py` alternates between its sharding and its residuals.
-`reuse.py` applies an earlier plan. `progress.py` and `debug.py` show the work.
+`reuse.py` applies an earlier plan, and `cache.py` keeps plans between processes. `progress.py` and
+`debug.py` show the work.
 """

@@ -13,17 +13,21 @@ _SWITCH = {"": False, "0": False, "false": False, "1": True, "true": True}
 class Debugger:
     """One is made for each signature that is planned, so the environment is read each time."""
 
-    def __init__(self, function_name: str) -> None:
+    def __init__(self, function_name: str, is_quiet: bool = False) -> None:
         value = os.environ.get("JAXSHARD_DEBUG", "")
         if value.strip().lower() not in _SWITCH:
             raise ValueError(f"JAXSHARD_DEBUG={value!r} is not one of 1, true, 0 and false.")
-        self._prints = _SWITCH[value.strip().lower()]
+        self._prints = _SWITCH[value.strip().lower()] and not is_quiet
         root = os.environ.get("JAXSHARD_DUMP_DIR")
-        self._folder = _new_folder(Path(root), function_name) if root else None
+        self._folder = _new_folder(Path(root), function_name) if root and not is_quiet else None
 
     @property
     def dumps(self) -> bool:
         return self._folder is not None
+
+    @property
+    def is_on(self) -> bool:
+        return self._prints or self.dumps
 
     def dump(self, file_name: str, text: Callable[[], str]) -> None:
         if self._folder is not None:
@@ -31,7 +35,7 @@ class Debugger:
 
     def show(self, file_name: str, text: Callable[[], str]) -> None:
         """Dumps `text`, and prints it too if `JAXSHARD_DEBUG` is set."""
-        if self._prints or self.dumps:
+        if self.is_on:
             content = text()
             self.dump(file_name, lambda: content)
             if self._prints:

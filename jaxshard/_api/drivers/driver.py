@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from jax.extend.core import JaxprEqn
 
 from jaxshard._plan.plan import Plan
+from jaxshard._program.program import Program
 from jaxshard._program.specs import AnyMesh
 
 from ..calls import Call, Convention
@@ -52,3 +53,7 @@ class TracedDriver(Driver):
 
     @abc.abstractmethod
     def equations(self) -> Sequence[JaxprEqn]: ...
+
+    @abc.abstractmethod
+    def program(self) -> Program:
+        """The function as it was traced."""

@@ -80,6 +80,9 @@ class PipelineDriver(TracedDriver):
         step = self._read(self._is_pipeline)[1]
         return *step.before, *step.body, *step.after
 
+    def program(self) -> Program:
+        return self._read(self._is_pipeline)[0]
+
     def solve(self, budget: int | None, seconds: float) -> Plan:
         limit = budget or default_budget(self.target.topology.hardware)
         pipelining = self._options.pipelining

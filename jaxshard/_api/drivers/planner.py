@@ -77,6 +77,8 @@ class Planner:
             )
             retention, decisions = search.fastest()
             plan = plan_of_program(decisions, self._program, budget)
+        if self._options.is_propagated:
+            plan = _left_to_the_compiler(plan)
         if retention != AS_WRITTEN:
             recomputed, offloaded = residuals_of(self._residuals, retention, decisions)
             plan = replace(plan, recomputed=recomputed, offloaded=offloaded, _retention=retention)
@@ -113,7 +115,8 @@ class Planner:
             graph = read_graph(lowered, program, self._options.is_propagated)
             report(f"analysing {len(graph.ops):,} ops")
             self._models[retention] = build_model(graph, BACKENDS[platform])
-        return MeshSearch(self._models[retention], target.topology, target.fixed_mesh(), report)
+        model, mesh, axes = self._models[retention], target.fixed_mesh(), self._options.batch_axes
+        return MeshSearch(model, target.topology, mesh, report, batch_axes=axes)
 
     def _room(self, budget: int) -> Room:
         options = self._options
@@ -154,6 +157,14 @@ def _has_state(program: Program, plan: Plan) -> bool:
     arrays, updates = plan.stages[0].arguments, program.can_be_rewritten and streamable(program)
     held = sum(arrays[position].bytes_per_device for own in updates or () for position in own)
     return held > _WORTH_ADVICE * plan.peak_bytes
+
+
+def _left_to_the_compiler(plan: Plan) -> Plan:
+    """Keeps the shardings of the arguments and results, and no others, as `jax.jit` would."""
+    (stage,) = plan.stages
+    assert stage._annotations is not None
+    bare = replace(stage._annotations, constraints=(), local_ops=(), memory_orders=())
+    return replace(plan, stages=(replace(stage, _annotations=bare),), _keeps_pins=True)
 
 
 def _described(plan: Plan, rewrites: Rewrites) -> Plan:

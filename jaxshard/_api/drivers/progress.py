@@ -13,6 +13,12 @@ _QUIET_SECONDS = 3.0
 
 @contextlib.contextmanager
 def planning(function_name: str) -> Iterator[Callable[[str], None]]:
+    with collector_paused(), status_line(function_name) as report:
+        yield report
+
+
+@contextlib.contextmanager
+def status_line(function_name: str) -> Iterator[Callable[[str], None]]:
     """Yields a function that shows the current activity, in a terminal or a notebook only."""
     is_watched = sys.stderr is not None and (sys.stderr.isatty() or "ipykernel" in sys.modules)
     line = tqdm(
@@ -28,5 +34,5 @@ def planning(function_name: str) -> Iterator[Callable[[str], None]]:
         line.set_description_str(f"jaxshard: {function_name}: {activity}", refresh=False)
         line.update()
 
-    with collector_paused(), line:
+    with line:
         yield report

@@ -1,6 +1,6 @@
 """Applies an earlier plan to a program: whole with `plan=`, or in part with `like=`."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -98,12 +98,15 @@ def _array_differences(planned: Sequence[PlannedArray], leaves: Sequence[Leaf]) 
 
 
 def adopt(plan: Plan, program: Program, target: Target) -> tuple[Program, Target]:
-    """Takes the mesh of `plan`, and pins the arguments that `plan` shares with `program`."""
+    """Takes the mesh of `plan`, and pins the arguments that `plan` shares with `program`, and the
+    results that `plan` takes as arguments."""
     check_device_count(plan, target)
     arguments = tuple(map(_adopter(plan), program.arguments))
     logical = plan.stages[0]._mesh
     target = replace(target, named_mesh=target.mesh(logical), absent_order=logical.order)
-    return reconciled(replace(program, arguments=arguments)), target
+    taken = _as_taken(plan)
+    results = (x if i in program.carried else taken(x) for i, x in enumerate(program.results))
+    return reconciled(replace(program, arguments=arguments, results=tuple(results))), target
 
 
 def shared_shardings(plan: Plan, split: SplitStep) -> dict[Var, Pin]:
@@ -114,6 +117,29 @@ def shared_shardings(plan: Plan, split: SplitStep) -> dict[Var, Pin]:
 def check_device_count(plan: Plan, target: Target) -> None:
     if differences := _mesh_differences(plan, target):
         raise PlanError(f"The plan given as like= does not apply: {differences[0]}. Leave it out.")
+
+
+def _as_taken(plan: Plan) -> Callable[[Leaf], Leaf]:
+    """Returns a function that pins a result to the sharding in which `plan` takes such an array.
+
+    "result.1.k" matches the argument "cache.k". An argument that is a bare array has no such path,
+    so it matches only if `plan` returns its like too, as decoding does a cache.
+    """
+    (stage, *_), by_type = plan.stages, defaultdict(list)
+    returned = {(array.shape, array.dtype, array.layout) for array in stage.results}
+    for array in stage.arguments:
+        if "." in array.path or (array.shape, array.dtype, array.layout) in returned:
+            by_type[array.shape, array.dtype].append(array)
+
+    def taken(leaf: Leaf) -> Leaf:
+        layouts = {
+            array.layout
+            for array in by_type[leaf.shape, str(leaf.dtype)]
+            if leaf.path.endswith("".join(array.path.partition(".")[1:]))
+        }
+        return replace(leaf, pin=layouts.pop()) if leaf.pin is None and len(layouts) == 1 else leaf
+
+    return taken
 
 
 def _adopter(plan: Plan) -> Callable[[Leaf], Leaf]:

@@ -13,6 +13,7 @@ from jaxshard._errors import MemoryBudgetError, MixedPassesError
 from jaxshard._plan.plan import Plan
 from jaxshard._program.jaxprs import hash_of_structure
 from jaxshard._program.placeholder import has_placeholder
+from jaxshard._program.program import Program
 from jaxshard._program.ruled.calls import TraceSetting, setting
 
 from ..executables.executable import Executable
@@ -40,12 +41,21 @@ class RuledDriver(Driver):
             self._outline = self._traced(job, self._setting)
         self._programs: dict[tuple, TracedDriver] = {}
 
+    @classmethod
+    def quietly(cls, job: Job) -> "RuledDriver":
+        """Traces a job that is only to be looked at, and dumps nothing."""
+        return cls(job, Debugger(job.convention.function_name, is_quiet=True))
+
     @functools.cached_property
     def outline_hash(self) -> str:
         """Identifies the function, whatever is inside its ruled calls. Empty if it has none."""
         with setting(self._setting):
             equations = self._outline.equations()
         return hash_of_structure(equations) if has_placeholder(equations) else ""
+
+    def outline(self) -> Program:
+        with setting(self._setting):
+            return self._outline.program()
 
     def solve(self, budget: int | None, seconds: float) -> Plan:
         deadline = time.monotonic() + seconds

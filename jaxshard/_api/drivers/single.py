@@ -53,6 +53,9 @@ class SingleDriver(TracedDriver):
     def equations(self) -> Sequence[JaxprEqn]:
         return self._program.jaxpr.jaxpr.eqns
 
+    def program(self) -> Program:
+        return self._program
+
     def solve(self, budget: int | None, seconds: float) -> Plan:
         return self.solve_under(budget, lambda: Limits(deadline=time.monotonic() + seconds))
 

@@ -1,7 +1,10 @@
 """From a call to its executable: plans it, or applies a plan that was given."""
 
+import functools
+import itertools
 import math
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 
 import jax
@@ -12,11 +15,14 @@ from jaxshard._plan.budget import check_host_budget, default_budget, does_not_fi
 from jaxshard._plan.plan import Plan
 from jaxshard._plan.render.text import WIDTH
 from jaxshard._program.compat import is_out_of_memory
+from jaxshard._program.identity import hash_of_program
 from jaxshard._solver.tighten import Attempt, tighten
 
+from ..absent.compiler import obstacle
 from ..agreement import agree_on_largest, agree_on_plan
 from ..executables.executable import Executable
 from ..options import Options
+from .cache import PlanCache
 from .debug import Debugger
 from .driver import Driver, Job
 from .ruled import RuledDriver
@@ -29,16 +35,21 @@ _LEAST_TIGHTENING = 0.97
 
 def specialize(job: Job) -> Executable:
     options = job.options
+    if options.plans:
+        return _first_that_applies(job)
+    if options.plan is not None and options.plan._keeps_pins:
+        job = replace(job, options=(options := replace(options, ignore_pins=False)))
     if options.pins and job.mesh is None and options.plan is None and options.like is None:
         # Pins name mesh axes, so first plan without them to get a mesh.
         free = specialize(replace(job, options=replace(options, pins={})))
         job = replace(job, options=(options := options.on_frame_of(free.plan)))
     debugger = Debugger(job.convention.function_name)
     driver = RuledDriver(job, debugger)
-    if options.check_memory and driver.target.devices is None:
+    topology = driver.target.topology
+    if options.check_memory and driver.target.devices is None and (why := obstacle(topology)):
         raise PlanError(
-            f"check_memory=True compiles, and {driver.target.topology.hardware.name} is not "
-            "present. Leave it out, or pass compile-only devices as devices=."
+            f"check_memory=True compiles, and {topology.hardware.name} is not present. {why} "
+            "Or leave check_memory out."
         )
     if options.plan is not None:
         try:
@@ -55,10 +66,8 @@ def specialize(job: Job) -> Executable:
             elif not driver.outline_hash or driver.outline_hash != options.plan._outline_hash:
                 raise
             return specialize(replace(job, options=options.to_renew(options.plan)))
-    elif options.check_memory:
-        result = _plan_until_it_fits(driver, options.memory_budget, options.time_limit)
     else:
-        result = driver.apply(_agreed_plan(driver, options.memory_budget, options.time_limit))
+        result = _planned(driver, options, renews=debugger.is_on)
     check_host_budget(result.plan, options.host_memory_budget)
     debugger.show("plan.txt", lambda: result.plan.explain(WIDTH))
     debugger.dump("plan.json", lambda: storage.dumps(result.plan))
@@ -67,8 +76,42 @@ def specialize(job: Job) -> Executable:
     return result
 
 
-def _agreed_plan(driver: Driver, budget: int | None, seconds: float) -> Plan:
-    return agree_on_plan(lambda: driver.solve(budget, seconds), driver.target.devices)
+def _first_that_applies(job: Job) -> Executable:
+    """Of several saved plans, tries first those whose arguments have the call's shapes."""
+    shapes = [jax.typeof(leaf).shape for leaf in job.call.leaves]
+
+    def mismatches(plan: Plan) -> int:
+        own = (array.shape for stage in plan.stages for array in stage.arguments)
+        return sum(old != new for old, new in itertools.zip_longest(own, shapes))
+
+    errors = []
+    for plan in sorted(job.options.plans, key=mismatches):
+        try:
+            return specialize(replace(job, options=replace(job.options, plan=plan, plans=())))
+        except PlanError as error:
+            errors.append(error)
+    raise PlanError(f"None of the {len(errors)} plans applies. The nearest: {errors[0]}")
+
+
+def _planned(driver: RuledDriver, options: Options, renews: bool) -> Executable:
+    """With `renews`, no cached plan is taken."""
+    cache = PlanCache(lambda: hash_of_program(driver.outline()), options, driver.target)
+
+    def plan_within(budget: int | None) -> Plan:
+        solve = functools.partial(driver.solve, budget, options.time_limit)
+        return agree_on_plan(lambda: cache.plan(budget, solve, renews), driver.target.devices)
+
+    try:
+        if options.check_memory:
+            return _plan_until_it_fits(driver, options.memory_budget, plan_within)
+        result = driver.apply(plan_within(options.memory_budget))
+        if cache.is_on and driver.outline_hash:  # The cache cannot see inside a ruled call.
+            result.check_program()
+        return result
+    except OtherOpsError:
+        if renews or not cache.is_on:
+            raise
+        return _planned(driver, options, renews=True)
 
 
 def _apply_saved(driver: Driver, plan: Plan, options: Options) -> Executable:
@@ -76,7 +119,7 @@ def _apply_saved(driver: Driver, plan: Plan, options: Options) -> Executable:
     budget = options.memory_budget or plan.memory_budget
     result = driver.apply(replace(plan, memory_budget=budget))
     result.check_program()
-    if options.check_memory and (peak := _compiled_peak(result)) > budget:
+    if options.check_memory and (peak := compiled_peak(result)) > budget:
         raise PlanError(
             f"The plan compiles to {peak:,} bytes per device, over the budget of {budget:,}. "
             "Leave plan= out to plan afresh, or raise memory_budget."
@@ -84,7 +127,9 @@ def _apply_saved(driver: Driver, plan: Plan, options: Options) -> Executable:
     return result
 
 
-def _plan_until_it_fits(driver: Driver, given: int | None, seconds: float) -> Executable:
+def _plan_until_it_fits(
+    driver: Driver, given: int | None, plan_within: Callable[[int], Plan]
+) -> Executable:
     """Plans and compiles with ever tighter budgets, until the compiler's peak memory fits.
 
     All processes agree on every figure that decides whether there is another round.
@@ -97,12 +142,12 @@ def _plan_until_it_fits(driver: Driver, given: int | None, seconds: float) -> Ex
     def plan_and_compile(allowance: float) -> Attempt[Executable]:
         nonlocal timed_out
         try:
-            plan, is_leanest = _agreed_plan(driver, int(allowance) or 1, seconds), False
+            plan, is_leanest = plan_within(int(allowance) or 1), False
         except MemoryBudgetError as error:
-            plan, is_leanest = _agreed_plan(driver, error.minimum_bytes, seconds), True
+            plan, is_leanest = plan_within(error.minimum_bytes), True
         timed_out |= plan.timed_out
         executable = driver.apply(replace(plan, memory_budget=budget, timed_out=timed_out))
-        peak = max(_compiled_peak(executable), plan.peak_bytes)
+        peak = max(compiled_peak(executable), plan.peak_bytes)
         return Attempt(executable, plan.peak_bytes, peak, is_leanest)
 
     last = tighten(plan_and_compile, budget, tries=sys.maxsize, at_most=_LEAST_TIGHTENING)
@@ -111,7 +156,7 @@ def _plan_until_it_fits(driver: Driver, given: int | None, seconds: float) -> Ex
     return last.result
 
 
-def _compiled_peak(executable: Executable) -> int:
+def compiled_peak(executable: Executable) -> int:
     """The largest compiled peak of any process. In a pipeline, each compiles only its stages."""
 
     def own_peak() -> int:

@@ -1,14 +1,15 @@
 """A function with its plan for one signature, which is lowered and compiled when first needed."""
 
 import abc
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import Mesh
 
 from jaxshard._errors import warn
+from jaxshard._machine.meshes import LogicalMesh
 from jaxshard._plan.hlo.collectives import communicates_in_open_loop
 from jaxshard._plan.hlo.memory import CompiledMemory
 from jaxshard._plan.hlo.module import HloModule
@@ -18,17 +19,31 @@ from jaxshard._program.annotations import Annotations
 from jaxshard._program.graph import Spec
 from jaxshard._program.program import Program
 from jaxshard._program.specs import AnyMesh
-from jaxshard._program.stablehlo.lower import write_annotations
+from jaxshard._program.stablehlo.lower import compile_annotated, write_annotations
 from jaxshard._units import format_bytes
 
 from .. import frameworks
+from ..absent.compiler import compile_elsewhere
 from ..calls import Call
 from ..target import Target
 from .compiler_options import compiler_options
 
+Compiled = Any
+"""A `jax.stages.Compiled`, or for an absent machine a `CompiledElsewhere`."""
+
+
+class Annotated(NamedTuple):
+    """A program with its constraints in."""
+
+    lowered: jax.stages.Lowered
+    options: Mapping[str, Any]
+    """The compiler options that it was lowered with, which JAX does not give back."""
+
 
 class Executable(abc.ABC):
     plan: Plan
+    in_shardings: Sequence[Any]
+    """For each flat argument."""
 
     def __init__(self, program: Program, target: Target, plan: Plan, is_saved: bool) -> None:
         """A plan that `is_saved` came from the user, and is checked against the program."""
@@ -48,7 +63,7 @@ class Executable(abc.ABC):
         """Raises an `OtherOpsError` if the plan was made for other ops."""
 
     @abc.abstractmethod
-    def compiled_runs(self) -> Iterator[tuple[int, jax.stages.Compiled, int]]:
+    def compiled_runs(self) -> Iterator[tuple[int, Compiled, int]]:
         """Yields `(stage, program, runs per call)` for each program of this process."""
 
     @abc.abstractmethod
@@ -57,6 +72,11 @@ class Executable(abc.ABC):
     @abc.abstractmethod
     def runner(self, leaves: list[Any]) -> Callable[[list[Any]], Any]:
         """Returns a function that runs the plan on flat arguments of the same types as `leaves`."""
+
+    @property
+    def is_native(self) -> bool:
+        """Whether it is compiled for the platform whose costs the plan models."""
+        return self.plan.hardware.platform in (None, self.target.platform)
 
     def has_placed(self, call: Call) -> bool:
         """Whether `call` is a smaller one than was planned, with arrays that this plan placed."""
@@ -68,7 +88,7 @@ class Executable(abc.ABC):
         mesh: AnyMesh,
         specs: tuple[Sequence[Spec], Sequence[Spec]],
         annotations: Annotations,
-    ) -> jax.stages.Lowered:
+    ) -> Annotated:
         """Lowers with the `specs` of the arguments and results, and puts the constraints in."""
         backend, mesh = self.target.backend, self.target.with_chip(mesh)
         options: dict[str, Any] = dict(self._compiler_options.passed)
@@ -80,9 +100,16 @@ class Executable(abc.ABC):
         platform, drops_nan = self.target.platform, backend.all_reduce_drops_nan
         write_annotations(lowered, named, annotations, mesh, platform, drops_nan, self._is_saved)
         others = tuple(local for local in annotations.local_ops if not local.stops_loops)
-        if others != annotations.local_ops and _may_deadlock(lowered, mesh):
+        if others != annotations.local_ops and self.target.devices and _may_deadlock(lowered, mesh):
             return self._lower_with(program, mesh, specs, replace(annotations, local_ops=others))
-        return lowered
+        return Annotated(lowered, program.compiler_options)
+
+    def _compile_on(self, mesh: LogicalMesh, annotated: Annotated) -> Compiled:
+        if self.target.devices is None:
+            return compile_elsewhere(
+                annotated.lowered, self.target.topology, mesh.order, annotated.options
+            )
+        return compile_annotated(annotated.lowered)
 
     def _bind(
         self,

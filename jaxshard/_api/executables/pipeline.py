@@ -28,13 +28,13 @@ from jaxshard._program.equations import dtype, has_dtype, nbytes, shape
 from jaxshard._program.graph import Spec
 from jaxshard._program.program import Program, memory_kind_of
 from jaxshard._program.specs import ambient_mesh, partition_spec
-from jaxshard._program.stablehlo.lower import another_program, compile_annotated
+from jaxshard._program.stablehlo.lower import another_program
 from jaxshard._program.stablehlo.validate import divides
 
 from ..agreement import finish_together
 from ..calls import Call
 from ..target import Target
-from .executable import Executable
+from .executable import Annotated, Compiled, Executable
 from .moves import MoveWatcher
 
 _SHARED_BYTES = 2**20
@@ -73,8 +73,8 @@ class PipelineExecutable(Executable):
         if is_saved:
             self._check_shardings(plan)
         self._lower = functools.cache(self._lower_routine)
-        self._compile = functools.cache(lambda *key: compile_annotated(self._lower(*key)))
-        self._in_shardings = _regrouped(
+        self._compile = functools.cache(self._compile_routine)
+        self.in_shardings = _regrouped(
             split.arguments,
             [self._shardings[slot] for slot in self._listing.arguments],
             StagedSharding,
@@ -84,7 +84,7 @@ class PipelineExecutable(Executable):
             self._shared.get(i) or self._shardings[s] for i, s in enumerate(self._listing.results)
         ]
         out_shardings = _regrouped(split.results, returned, StagedSharding)
-        self.plan = self._bind(plan, call, self._meshes, self._in_shardings, out_shardings)
+        self.plan = self._bind(plan, call, self._meshes, self.in_shardings, out_shardings)
 
     @property
     def lowered(self) -> jax.stages.Lowered:
@@ -104,10 +104,10 @@ class PipelineExecutable(Executable):
             names = (f"{routine.name} {number}".removesuffix(" 1") for number in itertools.count(1))
             stages[stage][next(n for n in names if n not in stages[stage])] = self._lower(
                 routine, stage
-            )
+            ).lowered
         return stages
 
-    def compiled_runs(self) -> Iterator[tuple[int, jax.stages.Compiled, int]]:
+    def compiled_runs(self) -> Iterator[tuple[int, Compiled, int]]:
         for (routine, stage), count in self._runs.items():
             if (compiled := self._local(routine, stage)) is not None:
                 yield stage, compiled, count
@@ -139,7 +139,7 @@ class PipelineExecutable(Executable):
 
         def run(leaves: list[Any]) -> Any:
             with jax.set_mesh(None) if ambient_mesh() else contextlib.nullcontext():
-                placed = watcher.placed(leaves, self._in_shardings)
+                placed = watcher.placed(leaves, self.in_shardings)
                 pieces = [
                     p for x in placed for p in (x.pieces if isinstance(x, StagedArray) else (x,))
                 ]
@@ -167,14 +167,17 @@ class PipelineExecutable(Executable):
     def _runs(self) -> Counter[tuple[Routine, int]]:
         return Counter((i.routine, i.stage) for i in self._listing.instructions if i.routine)
 
-    def _local(self, routine: Routine, stage: int) -> jax.stages.Compiled | None:
+    def _local(self, routine: Routine, stage: int) -> Compiled | None:
         """The compiled routine, or `None` if its stage belongs to other processes."""
         mesh = self._meshes[stage]
         # Compile-only devices belong to processes that do not exist.
-        is_elsewhere = jax.process_count() > 1 and not mesh.local_devices
+        is_elsewhere = self.target.devices and jax.process_count() > 1 and not mesh.local_devices
         return None if is_elsewhere else self._compile(routine, stage)
 
-    def _lower_routine(self, routine: Routine, stage: int) -> jax.stages.Lowered:
+    def _compile_routine(self, routine: Routine, stage: int) -> Compiled:
+        return self._compile_on(self.plan.stages[stage]._mesh, self._lower(routine, stage))
+
+    def _lower_routine(self, routine: Routine, stage: int) -> Annotated:
         program, own = routine.program(self.program), self._routines[routine]
         with jax.set_mesh(None):
             specs = own.inputs, own.outputs

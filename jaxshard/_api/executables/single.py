@@ -11,11 +11,10 @@ import jax
 from jaxshard._plan.hlo.memory import CompiledMemory, compiled_memory
 from jaxshard._plan.plan import Plan
 from jaxshard._program.program import Program, shardings
-from jaxshard._program.stablehlo.lower import compile_annotated
 
 from ..calls import Call
 from ..target import Target
-from .executable import Executable
+from .executable import Annotated, Compiled, Executable
 from .moves import Runner
 
 
@@ -28,12 +27,16 @@ class SingleExecutable(Executable):
         self.mesh = target.mesh(stage._mesh)
         self._in_specs = [array.layout for array in stage.arguments]
         self._out_specs = [array.layout for array in stage.results]
-        self._in_shardings = shardings(self.mesh, program.arguments, self._in_specs)
+        self.in_shardings = shardings(self.mesh, program.arguments, self._in_specs)
         out_shardings = shardings(self.mesh, program.results, self._out_specs)
-        self.plan = self._bind(plan, call, [self.mesh], self._in_shardings, out_shardings)
+        self.plan = self._bind(plan, call, [self.mesh], self.in_shardings, out_shardings)
+
+    @property
+    def lowered(self) -> jax.stages.Lowered:
+        return self._annotated.lowered
 
     @functools.cached_property
-    def lowered(self) -> jax.stages.Lowered:
+    def _annotated(self) -> Annotated:
         program, (stage,) = self.program, self.plan.stages
         assert stage._annotations is not None
         if self.plan.recomputed or any(layer.recompute != "none" for layer in self.plan.layers):
@@ -43,8 +46,8 @@ class SingleExecutable(Executable):
         return self._lower_with(program, self.mesh, specs, stage._annotations)
 
     @functools.cached_property
-    def compiled(self) -> jax.stages.Compiled:
-        return compile_annotated(self.lowered)
+    def compiled(self) -> Compiled:
+        return self._compile_on(self.plan.stages[0]._mesh, self._annotated)
 
     def check_program(self) -> None:
         self.lowered  # noqa: B018  Lowering is what compares the ops.
@@ -52,7 +55,7 @@ class SingleExecutable(Executable):
     def lowered_stages(self) -> tuple[dict[str, jax.stages.Lowered], ...]:
         return ({self.program.name: self.lowered},)
 
-    def compiled_runs(self) -> Iterator[tuple[int, jax.stages.Compiled, int]]:
+    def compiled_runs(self) -> Iterator[tuple[int, Compiled, int]]:
         yield 0, self.compiled, 1
 
     def compiled_memory(self) -> CompiledMemory:
@@ -68,7 +71,7 @@ class SingleExecutable(Executable):
         if self.program.is_explicit or len(call.leaves) != len(planned):
             return False
         stays = has_shrunk = False
-        for leaf, old, sharding in zip(call.leaves, planned, self._in_shardings):
+        for leaf, old, sharding in zip(call.leaves, planned, self.in_shardings):
             shape = jax.typeof(leaf).shape
             if len(shape) != len(old.shape) or any(map(operator.gt, shape, old.shape)):
                 return False

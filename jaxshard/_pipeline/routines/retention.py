@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
-from jaxshard._machine.hardware import Hardware
+from jaxshard._machine.record import HardwareRecord
 from jaxshard._program.equations import downstream, free_variables, nbytes, needed
 from jaxshard._program.kernels.flops import count_flops
 from jaxshard._program.residuals.candidates import Candidate, Candidates, is_repeatable
@@ -44,7 +44,7 @@ def layer_residuals(
     return Candidates(candidates)
 
 
-def roofline_prices(residuals: Candidates, hardware: Hardware, devices: int) -> Prices:
+def roofline_prices(residuals: Candidates, hardware: HardwareRecord, devices: int) -> Prices:
     """The prices if every value is split evenly over the `devices`."""
     sizes = np.array([nbytes(each.var) for each in residuals.candidates]) / devices
     flops = np.array([count_flops([each.maker]).total for each in residuals.candidates]) / devices

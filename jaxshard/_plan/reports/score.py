@@ -29,7 +29,7 @@ class Contender:
     """One way to shard a function, compiled. Bytes are per device.
 
     Attributes:
-        plan: For the user's shardings, a plan that models them, which can be read but not run.
+        plan: For the user's shardings, a plan that models them, and leaves the rest to XLA.
         step_seconds: The plan's modelled time. If the program was compiled for the platform that
             is modelled, whatever it communicates beyond the plan is added.
         collectives: The compiled ones, the costliest first.

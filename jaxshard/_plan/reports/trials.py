@@ -1,5 +1,6 @@
 """Plans a function again under other options."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +26,14 @@ class Trial:
     options: Mapping[str, Any]
     plan: Plan | None
     minimum_bytes: int | None = None
+
+    @property
+    def examples_per_device_second(self) -> float | None:
+        """The modelled throughput of one device, if the batch was among the changes."""
+        if self.plan is None or "batch" not in self.options:
+            return None
+        devices = sum(stage._mesh.device_count for stage in self.plan.stages)
+        return self.options["batch"] / devices / (self.plan.step_seconds or math.inf)
 
 
 def attempt(make_plan: Callable[..., Plan], **options: Any) -> Trial:

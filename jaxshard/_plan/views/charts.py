@@ -120,20 +120,37 @@ def layer_chart(layers: Sequence[Layer], stages: int) -> Markup:
 
 def tradeoff_chart(series: Mapping[str, Sequence[tuple[int, float]]]) -> Markup:
     """Step time against memory. Each series is a list of `(bytes, seconds)` points."""
+    caption = "modelled step time, against peak memory per device"
+    return _line_chart("Time against memory", caption, series, format_bytes, format_seconds)
+
+
+def throughput_chart(series: Mapping[str, Sequence[tuple[int, float]]]) -> Markup:
+    """Each series is a list of `(batch, examples a second)` points."""
+    caption = "modelled examples a second on each device, against the batch"
+    return _line_chart("Throughput against batch", caption, series, "{:g}".format, "{:g}".format)
+
+
+def _line_chart(
+    title: str,
+    caption: str,
+    series: Mapping[str, Sequence[tuple[int, float]]],
+    show_x: Callable[[float], str],
+    show_y: Callable[[float], str],
+) -> Markup:
     height, points = 300, [point for own in series.values() for point in own]
-    x = Scale(1.1 * max(size for size, _ in points), _LEFT, _WIDTH - _RIGHT)
-    y = Scale(1.15 * max(seconds for _, seconds in points), height - _BOTTOM - 16, _TOP)
+    x = Scale(1.1 * max(a for a, _ in points), _LEFT, _WIDTH - _RIGHT)
+    y = Scale(1.15 * max(b for _, b in points), height - _BOTTOM - 16, _TOP)
     marks = [
-        *_rules(y, format_seconds),
-        *(_text(text, at, y.start + 17, "middle") for at, text in x.ticks(format_bytes)),
-        _text("modelled step time, against peak memory per device", 530, height - 5, "middle"),
+        *_rules(y, show_y),
+        *(_text(text, at, y.start + 17, "middle") for at, text in x.ticks(show_x)),
+        _text(caption, 530, height - 5, "middle"),
     ]
     colours = dict(zip(series, itertools.cycle(_SERIES)))
     for name, own in series.items():
         line, colour = " ".join(f"{x(a)},{y(b)}" for a, b in sorted(own)), colours[name]
         marks.append(tag("polyline", points=line, fill="none", stroke=colour, stroke_width=2))
         marks += (tag("circle", cx=x(a), cy=y(b), r=5, fill=colour) for a, b in own)
-    return _chart("Time against memory", height, [*marks, *_legend(colours)])
+    return _chart(title, height, [*marks, *_legend(colours)])
 
 
 def _chart(title: str, height: int, marks: Sequence[Markup]) -> Markup:

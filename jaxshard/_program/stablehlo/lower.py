@@ -52,14 +52,16 @@ def read_graph(lowered: jax.stages.Lowered, program: Program, is_propagated: boo
     """Reads the graph of `lowered`, whose module is edited and must not be used again.
 
     With `is_propagated`, each matmul is pinned as the compiler would shard it with no plan. A plan
-    of that graph estimates the cost of the compiler's sharding, but cannot be run.
+    of that graph estimates the cost of that sharding, and can run only without its constraints.
     """
     module = _module(lowered)
     with module.context:
         main = normalize(module, keeps_types=program.has_partial_sums)
+        own = read(main, program)[0].fingerprint if is_propagated else None
         if is_propagated:
             pin_as_propagated(module, main)
         graph = _with_rules(module, program)
+        graph = replace(graph, fingerprint=own or graph.fingerprint)
         is_stand_in = STAND_IN in module.attributes
     notes = list(graph.notes)
     if is_stand_in:

@@ -37,7 +37,7 @@ def batch_dimensions(graph: Graph) -> list[int | None]:
     starts = np.cumsum([0, *(len(tensor.shape) for tensor in graph.tensors)]).tolist()
     is_constant = [graph.ops[op].kind is Kind.CONSTANT for op in graph.producers()]
     pairs = [(0, 0)]
-    kept_by_matmuls = []
+    kept_by_matmuls, cuts = [], []
     for op in graph.ops:
         if op.kind is Kind.BROADCAST and not graph.tensors[op.operands[0]].shape:
             is_constant[op.results[0]] = True  # Shared by unrelated ops, it would join families.
@@ -49,13 +49,18 @@ def batch_dimensions(graph: Graph) -> list[int | None]:
                     pairs.append((first_seen.setdefault(factors[0], node), node))
         if Trait.SHARDS in op.traits:  # A shard has its array's dimensions, but not its factors.
             pairs += zip(*(range(starts[v], starts[v + 1]) for v in op.operands + op.results))
+        if Trait.RESHAPE in op.traits and (rows := op.rule.operands[0][:1]) and len(rows[0]) > 1:
+            inner = (i for i, own in enumerate(op.rule.results[0]) if own[:1] == rows[0][1:2])
+            cuts += [(starts[op.operands[0]], starts[op.results[0]] + dim) for dim in inner]
         if op.kind is Kind.MATMUL:
             kept = {factor for dim in op.rule.results[0] for factor in dim}
             kept_by_matmuls += [node for factor, node in first_seen.items() if factor in kept]
 
-    size = starts[-1] + 1
-    adjacency = coo_array((np.ones(len(pairs)), np.array(pairs).T), shape=(size, size))
-    families = connected_components(adjacency, directed=False)[1].tolist()
+    families = _families(pairs, starts[-1] + 1)
+    # A batch that is cut into microbatches lives on in the rows of each, and not in their count.
+    multiplied = {families[node] for node in kept_by_matmuls}
+    if cuts := [(whole, part) for whole, part in cuts if families[whole] not in multiplied]:
+        families = _families(pairs + cuts, starts[-1] + 1)
     matmuls, members = Counter(families[node] for node in kept_by_matmuls), Counter(families)
     leading = []
     for value in (argument.value for argument in graph.arguments):
@@ -74,6 +79,11 @@ def batch_dimensions(graph: Graph) -> list[int | None]:
     merits = itertools.starmap(merit, leading)
     batch = max(merits, key=lambda each: each[:3])[-1] if leading else None
     return [
-        dims.index(batch) if batch in (dims := families[start:stop]) else None
+        own.index(batch) if batch in (own := families[start:stop]) else None
         for start, stop in itertools.pairwise(starts)
     ]
+
+
+def _families(pairs: list[tuple[int, int]], size: int) -> list[int]:
+    adjacency = coo_array((np.ones(len(pairs)), np.array(pairs).T), shape=(size, size))
+    return connected_components(adjacency, directed=False)[1].tolist()

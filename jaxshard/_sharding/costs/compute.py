@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from jaxshard._machine.chips import Chip
-from jaxshard._machine.hardware import Hardware, calibration_of, chip_in, speed_of
+from jaxshard._machine.record import HardwareRecord, calibration_of, chip_in, speed_of
 from jaxshard._program.graph import IDLE, Multiplier
 
 from ..analysis.memory_order import StoredOperand
@@ -22,7 +22,7 @@ from ..strategies import Strategies
 
 
 class ComputeCosts:
-    def __init__(self, strategies: Strategies, hardware: Hardware) -> None:
+    def __init__(self, strategies: Strategies, hardware: HardwareRecord) -> None:
         self._strategies, self._hardware = strategies, hardware
         self.backend, self._chip = BACKENDS[hardware.platform], chip_in(hardware)
         self._calibration = calibration_of(hardware)

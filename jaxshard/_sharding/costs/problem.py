@@ -10,8 +10,8 @@ import math
 
 import numpy as np
 
-from jaxshard._machine.hardware import chip_in
 from jaxshard._machine.network import Network
+from jaxshard._machine.record import chip_in
 from jaxshard._solver.problem import Costs, Problem, Term
 
 from ..analysis.liveness import Moved, Unscattered

@@ -1,0 +1,56 @@
+"""Compiles one module for compile-only devices. Run as a script, it needs JAX and nothing else.
+
+Its argument is a folder. It reads `request.json` and `module.mlirbc` there, and writes either
+`reply.json` and `compiled.hlo`, or `error.txt`.
+"""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import topologies
+from jax.extend.backend import get_compile_options
+
+_MOST_TPU_ARGUMENTS = 2000
+"""With more, JAX passes them as one tuple."""
+
+
+def compile_in(folder: Path) -> None:
+    request = json.loads((folder / "request.json").read_bytes())
+    if jax.__version__ != request["jax"]:
+        raise RuntimeError(f"it has JAX {jax.__version__}, and this process has {request['jax']}")
+    machine = sorted(topologies.get_topology_desc(**request["topology"]).devices, key=_position)
+    devices = tuple(machine[position] for position in request["order"])
+    client = devices[0].client
+    options = get_compile_options(
+        num_replicas=1,
+        num_partitions=len(devices),
+        device_assignment=np.array([[device.id for device in devices]]),
+        env_options_overrides=request["options"],
+        backend=client,
+    )
+    is_tpu = request["topology"]["platform"] == "tpu"
+    options.parameter_is_tupled_arguments = is_tpu and request["arguments"] > _MOST_TPU_ARGUMENTS
+    executable = client.compile((folder / "module.mlirbc").read_bytes(), list(devices), options)
+    memory = executable.get_compiled_memory_stats()
+    sizes = {name: getattr(memory, name) for name in dir(memory) if name.endswith("_in_bytes")}
+    text = "\n\n".join(module.to_string() for module in executable.hlo_modules())
+    (folder / "compiled.hlo").write_text(text, encoding="utf-8")
+    (folder / "reply.json").write_text(json.dumps(sizes), encoding="utf-8")
+
+
+def _position(device: Any) -> tuple[int, ...]:
+    """By node, then by place in it, as `described` lists a machine's devices."""
+    if device.platform == "tpu":
+        return getattr(device, "slice_index", 0), *device.coords, device.core_on_chip
+    return device.process_index, device.id
+
+
+if __name__ == "__main__":
+    try:
+        compile_in(Path(sys.argv[1]))
+    except Exception as error:
+        (Path(sys.argv[1]) / "error.txt").write_text(str(error) or repr(error), encoding="utf-8")

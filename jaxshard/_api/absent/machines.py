@@ -1,0 +1,83 @@
+"""Describes a machine to `jax.experimental.topologies`, which makes compile-only devices."""
+
+from typing import Any, NamedTuple
+
+from jaxshard._machine.chips import GPU_SHARE, Chip
+from jaxshard._machine.record import HardwareRecord, chip_named
+
+
+class Toolchain(NamedTuple):
+    extra: str
+    """The extra of jaxshard that installs it."""
+    module: str
+    """One that it brings."""
+    options: dict[str, Any]
+    """What it needs in order to compile with no device."""
+
+
+TOOLCHAINS = {
+    "tpu": Toolchain("tpu", "libtpu", {}),
+    # Nothing can be tuned with no GPU, and a real one would not run untuned Triton matmuls.
+    "gpu": Toolchain(
+        "cuda",
+        "jax_cuda12_plugin",
+        {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False},
+    ),
+}
+
+ENVIRONMENT = {
+    "JAX_PLATFORMS": "cpu",
+    # These keep libtpu from looking for a cloud metadata server, and let several processes load it.
+    "TPU_SKIP_MDS_QUERY": "1",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    "TPU_WORKER_ID": "0",
+    "TPU_ACCELERATOR_TYPE": "v5litepod-4",
+    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+}
+
+
+def topology_of(hardware: HardwareRecord, count: int) -> dict[str, Any] | None:
+    """The arguments of `get_topology_desc`. `None` if no compiler can be told of this machine."""
+    chip = chip_named(hardware.name)
+    if chip is None or chip.platform != hardware.platform:
+        return None
+    if chip.torus and hardware.torus:
+        name = f"{chip.name.removeprefix('tpu-')}:{'x'.join(map(str, hardware.torus))}"
+        slices = {"num_slices": hardware.nodes} if hardware.nodes > 1 else {}
+        return {"topology_name": name, "platform": "tpu", **slices}
+    if chip.cuda is None:
+        return None
+    shape = f"1x{hardware.nodes}x{count // hardware.nodes}"
+    return {"platform": "cuda", "topology": shape, "target_config": _target_config(chip)}
+
+
+def _target_config(chip: Chip) -> str:
+    """XLA's `GpuTargetConfigProto`, as text."""
+    assert chip.cuda is not None
+    (major, minor), cores, gigahertz, shared_kib, l2_mib = chip.cuda
+    features = "feature_extension: ACCELERATED_FEATURES" if major >= 9 else ""
+    return f"""
+        gpu_device_info {{
+          cuda_compute_capability {{ major: {major} minor: {minor} {features} }}
+          core_count: {cores}
+          fpus_per_core: {64 if (major, minor) == (8, 0) else 128}
+          clock_rate_ghz: {gigahertz}
+          threads_per_warp: 32
+          threads_per_block_limit: 1024
+          threads_per_core_limit: {1536 if (major, minor) == (8, 9) else 2048}
+          registers_per_block_limit: 65536
+          registers_per_core_limit: 65536
+          block_dim_limit_x: 2147483647
+          block_dim_limit_y: 65535
+          block_dim_limit_z: 65535
+          shared_memory_per_block: 49152
+          shared_memory_per_block_optin: {(shared_kib - 1) * 1024}
+          shared_memory_per_core: {shared_kib * 1024}
+          l2_cache_size: {l2_mib * 2**20}
+          device_memory_size: {round(chip.memory_bytes / GPU_SHARE)}
+          memory_bandwidth: {round(chip.memory_bandwidth)}
+        }}
+        platform_name: "CUDA"
+        dnn_version_info {{ major: 9 minor: 10 }}
+        device_description_str: "{chip.name}"
+    """

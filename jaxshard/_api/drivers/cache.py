@@ -1,0 +1,83 @@
+"""Keeps plans between processes, in the folder that `JAXSHARD_CACHE_DIR` names.
+
+An entry is named for a hash of all that decides the plan, so a stale one is never found. It starts
+with a hash of its own text, so a damaged one is never trusted.
+"""
+
+import contextlib
+import functools
+import hashlib
+import os
+from collections.abc import Callable
+from dataclasses import fields
+from pathlib import Path
+
+import jax
+
+from jaxshard._errors import PlanError, warn
+from jaxshard._files import write_text
+from jaxshard._plan import storage
+from jaxshard._plan.plan import Plan
+
+from ..options import Options
+from ..target import Target
+
+_VARIABLE = "JAXSHARD_CACHE_DIR"
+_SEEN_ELSEWHERE = {"given", "mesh", "devices", "hardware", "jit", "pins", "plan", "plans", "like"}
+"""The options that the program and the target stand for, or that are hashed as text."""
+
+
+class PlanCache:
+    def __init__(self, program_hash: Callable[[], str], options: Options, target: Target) -> None:
+        self._program_hash = functools.cache(program_hash)
+        self._options, self._target = options, target
+        self._folder = os.environ.get(_VARIABLE)
+        self.is_on = bool(self._folder)
+
+    def plan(self, budget: int | None, solve: Callable[[], Plan], renews: bool) -> Plan:
+        """The stored plan for `budget`, or else that of `solve`, which is then stored."""
+        if not self._folder:
+            return solve()
+        path = Path(self._folder).expanduser() / f"{self._key(budget)}.plan"
+        if not renews and (stored := _read(path)) is not None:
+            return stored
+        text = storage.dumps(plan := solve())
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_text(path, f"{_digest(text.encode())}\n{text}")
+        except OSError as error:
+            warn(f"The plan is not cached: {_VARIABLE}={self._folder}: {error.strerror}.")
+        return plan
+
+    def _key(self, budget: int | None) -> str:
+        options, target = self._options, self._target
+        parts = (
+            self._program_hash(),
+            vars(target.topology.hardware),
+            target.topology.coordinates.tolist(),
+            (target.platform, target.devices is None, target.fixed_mesh(), budget),
+            [getattr(options, f.name) for f in fields(options) if f.name not in _SEEN_ELSEWHERE],
+            options.like and storage.dumps(options.like),
+            (jax.__version__, _source_hash()),
+        )
+        return _digest(repr(parts).encode())
+
+
+def _read(path: Path) -> Plan | None:
+    with contextlib.suppress(OSError, PlanError, UnicodeError):
+        digest, _, text = path.read_text("utf-8").partition("\n")
+        if digest == _digest(text.encode()):
+            return storage.loads(Plan, text, str(path))
+    return None
+
+
+@functools.cache
+def _source_hash() -> str:
+    """Stands for jaxshard's version, which an edited checkout does not change."""
+    package = Path(__file__).parents[2]
+    files = sorted(path for path in package.rglob("*") if path.suffix in (".py", ".json"))
+    return _digest(b"".join(path.read_bytes() for path in files))
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:40]

@@ -1,0 +1,118 @@
+"""Times executables in turns, so that a machine that drifts slows them all alike."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxshard._pipeline.run.arrays import StagedArray
+from jaxshard._pipeline.run.transfers import place_all
+
+from ..agreement import agree_on_largest
+from ..executables.executable import Executable
+
+_FEWEST_TURNS, _MOST_TURNS = 3, 40
+_SURE = 3
+"""A runner stops once it is so many standard errors behind the leader."""
+_FAILED = 2**60
+
+
+class Laps(NamedTuple):
+    seconds: tuple[float, ...] = ()
+    failure: str | None = None
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.seconds)
+
+    @property
+    def error(self) -> float:
+        """The standard error of the median, from a spread that an outlier does not move."""
+        deviation = 1.48 * statistics.median(abs(each - self.median) for each in self.seconds)
+        return 1.25 * deviation / len(self.seconds) ** 0.5
+
+
+def race(
+    executables: Sequence[Executable],
+    leaves: list[Any],
+    is_late: Callable[[], bool],
+    report: Callable[[str], None],
+) -> list[Laps]:
+    """Only one executable's arrays are on the devices at a time."""
+    leaves = list(map(_made_up, leaves))
+    report("warming up")
+    laps = [_with_lap(Laps(), each, leaves)._replace(seconds=()) for each in executables]
+    running = [number for number, own in enumerate(laps) if not own.failure]
+    for turn in range(1, _MOST_TURNS + 1):
+        report(f"timing {len(running)} plans, turn {turn}")
+        for number in running[:: 1 if turn % 2 else -1]:
+            laps[number] = _with_lap(laps[number], executables[number], leaves)
+        running = [number for number in running if not laps[number].failure]
+        if turn >= 2 * _FEWEST_TURNS or (turn >= _FEWEST_TURNS and len(running) > 1):
+            running = _in_contention(laps, running, margin=1 if turn >= 2 * _FEWEST_TURNS else 1.3)
+        if not running or is_late() or (turn >= _FEWEST_TURNS and len(running) == 1):
+            break
+    return laps
+
+
+def _in_contention(laps: list[Laps], running: list[int], margin: float) -> list[int]:
+    """A few laps say little of their own spread, so early on a runner must trail by `margin`."""
+    reach = min((laps[n].median + _SURE * laps[n].error for n in running), default=0) * margin
+    return [n for n in running if laps[n].median - _SURE * laps[n].error <= reach]
+
+
+def _with_lap(laps: Laps, executable: Executable, leaves: list[Any]) -> Laps:
+    """Adds the slowest process's time for one run."""
+    failure = "it failed in another process"
+    try:
+        nanoseconds = _timed(executable, leaves)
+    except jax.errors.JaxRuntimeError as error:
+        nanoseconds, failure = _FAILED, f"it fails to run: {str(error).splitlines()[0]}"
+    nanoseconds = agree_on_largest(lambda: nanoseconds, executable.target.devices)
+    if nanoseconds == _FAILED:
+        return Laps(failure=failure)
+    return Laps((*laps.seconds, nanoseconds / 1e9))
+
+
+def _timed(executable: Executable, leaves: list[Any]) -> int:
+    placed = []
+    for leaf, own, sharding in zip(leaves, executable.program.arguments, executable.in_shardings):
+        (array,) = place_all([leaf], [sharding])
+        # A placed array may still share memory with the user's.
+        placed.append(_copy(array) if own.donated else array)
+    run = executable.runner(placed)
+    jax.block_until_ready(_pieces(placed))
+    start = time.perf_counter_ns()
+    jax.block_until_ready(_pieces(jax.tree.leaves(run(placed))))
+    return time.perf_counter_ns() - start
+
+
+def _copy(array: Any) -> Any:
+    if isinstance(array, StagedArray):
+        return StagedArray(tuple(map(_copy, array.pieces)), array.axis)
+    return (
+        jax.device_put(array, array.sharding, may_alias=False)
+        if array.addressable_shards
+        else array
+    )
+
+
+def _pieces(arrays: list[Any]) -> list[Any]:
+    return [array.pieces if isinstance(array, StagedArray) else array for array in arrays]
+
+
+def _made_up(leaf: Any) -> Any:
+    """An array for a `ShapeDtypeStruct`. Its rows are all one, so it takes no host memory."""
+    if not isinstance(leaf, jax.ShapeDtypeStruct):
+        return leaf
+    if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        return jnp.zeros(leaf.shape, leaf.dtype)
+    row = np.random.default_rng(0).uniform(0.005, 0.02, leaf.shape[-1:])
+    own = row if jnp.issubdtype(leaf.dtype, jnp.inexact) else 0 * row
+    if leaf.weak_type and not leaf.shape:
+        return np.asarray(own, leaf.dtype).item()
+    return np.broadcast_to(np.asarray(own, leaf.dtype), leaf.shape)

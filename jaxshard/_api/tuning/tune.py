@@ -1,0 +1,151 @@
+"""Plans, compiles and times the candidates, each within its share of the time limit."""
+
+import functools
+import math
+import time
+import warnings
+from collections import Counter
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from typing import Any
+
+from jaxshard._errors import MemoryBudgetError, PlanError, ShardingWarning
+from jaxshard._plan.plan import Plan
+from jaxshard._plan.reports.tuning import Candidate, Tuning
+from jaxshard._units import format_bytes
+
+from ..agreement import agree_on_largest
+from ..drivers.driver import Job
+from ..drivers.progress import status_line
+from ..drivers.specialize import compiled_peak, specialize
+from ..executables.executable import Executable
+from ..target import Target
+from ..verify import modelled_seconds
+from .race import race
+from .rivals import rivals
+
+_PLANNING, _COMPILING = 0.4, 0.8
+"""The shares of the time limit by which those steps end."""
+
+
+class _Clock:
+    def __init__(self, seconds: float, target: Target) -> None:
+        self._start, self._seconds, self._devices = time.monotonic(), seconds, target.devices
+        self.has_cut_short = False
+
+    def seconds_until(self, share: float) -> float:
+        """By the process that has used the most time, so that all stop together."""
+        used = agree_on_largest(
+            lambda: round(1e3 * (time.monotonic() - self._start)), self._devices
+        )
+        return share * self._seconds - used / 1e3
+
+    def is_past(self, share: float) -> bool:
+        self.has_cut_short |= (is_past := self.seconds_until(share) <= 0)
+        return is_past
+
+
+def tune(job: Job, planned: Executable, leaves: list[Any], count: int, seconds: float) -> Tuning:
+    """`planned` is what `job` gives, and `leaves` are the arrays to run on."""
+    clock, budget = _Clock(seconds, planned.target), planned.plan.memory_budget
+    # A rival's warnings are of a plan that the user did not ask for.
+    with status_line(planned.plan.function) as report, warnings.catch_warnings():
+        warnings.simplefilter("ignore", ShardingWarning)
+        field, dropped = _distinct(job, planned, count, clock, report)
+        fitting: list[tuple[Candidate, Executable]] = []
+        for name, executable in field.items():
+            report(f"compiling {name}")
+            if fitting and clock.is_past(_COMPILING):
+                break
+            if (candidate := _compiled(name, executable, budget)).failure:
+                dropped.append(candidate)
+            else:
+                fitting.append((candidate, executable))
+        candidates = [candidate for candidate, _ in fitting]
+        if planned.target.can_run:
+            runners = [executable for _, executable in fitting]
+            laps = race(runners, leaves, functools.partial(clock.is_past, 1), report)
+            candidates = [
+                replace(each, failure=own.failure)
+                if own.failure
+                else replace(
+                    each,
+                    measured_seconds=own.median,
+                    noise_seconds=own.error,
+                    runs=len(own.seconds),
+                )
+                for each, own in zip(candidates, laps)
+            ]
+    ranked = sorted([*candidates, *dropped], key=Candidate._rank)
+    if ranked[0].failure:
+        reasons = "".join(f"\n  - {each.name}: {each.failure}" for each in ranked)
+        raise PlanError(
+            f"No plan for {planned.plan.function} could be tuned:{reasons}\nIf the arguments fill "
+            "the devices, free them and give their shapes, or give NumPy arrays."
+        )
+    return Tuning(planned.plan.function, tuple(ranked), clock.has_cut_short)
+
+
+def _distinct(
+    job: Job, planned: Executable, count: int, clock: _Clock, report: Callable[[str], None]
+) -> tuple[dict[str, Executable], list[Candidate]]:
+    """Up to `count` plans by name, and the standard ones that could not be planned."""
+    standard, others, failed = {"planned": planned}, dict[str, Executable](), []
+    seen = {_outline(planned.plan)}
+    for name, own, is_standard in rivals(job, planned):
+        is_users = own.options.is_propagated  # No plan is worth having that has not beaten it.
+        if len(standard) >= count or (not is_users and clock.is_past(_PLANNING)):
+            break
+        report(f"planning {name}")
+        seconds = min(own.options.time_limit, max(clock.seconds_until(_PLANNING), 1))
+        try:
+            rival = specialize(replace(own, options=replace(own.options, time_limit=seconds)))
+        except (MemoryBudgetError, PlanError) as error:
+            failed += [
+                Candidate(name=name, plan=None, failure=_first_sentence(error))
+            ] * is_standard
+            continue
+        if is_users or _outline(rival.plan) not in seen:
+            seen.add(_outline(rival.plan))
+            (standard if is_standard else others)[name] = rival
+    closest = sorted(others.items(), key=lambda item: item[1].plan.step_seconds)
+    return standard | dict(closest[: count - len(standard)]), failed
+
+
+def _outline(plan: Plan) -> Hashable:
+    """Equal for plans that differ only in the names of axes, or in their smallest collectives."""
+    sizes = dict(zip(plan.stages[0]._mesh.names, plan.stages[0]._mesh.sizes))
+    traffic: Counter[tuple[str, int]] = Counter()
+    for each in plan.collectives:
+        traffic[each.kind, math.prod(sizes[axis] for axis in each.axes)] += round(
+            each.bytes * each.count
+        )
+    shares = {key: round(20 * size / traffic.total()) for key, size in traffic.items() if size}
+    held = sum(stage._argument_bytes for stage in plan.stages)
+    schedule = plan.pipeline and plan.pipeline.schedule
+    kept = plan._retention, plan._rewrites, plan.layers
+    return (
+        frozenset((+Counter(shares)).items()),
+        f"{traffic.total():.1e} {held:.1e}",
+        schedule,
+        kept,
+    )
+
+
+def _compiled(name: str, executable: Executable, budget: int) -> Candidate:
+    candidate = Candidate(name=name, plan=executable.plan)
+    try:
+        peak = compiled_peak(executable)
+    except RuntimeError as error:
+        return replace(candidate, failure=f"it fails to compile: {_first_sentence(error)}")
+    if peak > budget:
+        failure = f"it compiles to {format_bytes(peak)}, over the budget of {format_bytes(budget)}"
+        return replace(candidate, compiled_peak_bytes=peak, failure=failure)
+    seconds = agree_on_largest(
+        lambda: round(1e9 * modelled_seconds(executable)), executable.target.devices
+    )
+    return replace(candidate, compiled_peak_bytes=peak, predicted_seconds=seconds / 1e9)
+
+
+def _first_sentence(error: Exception) -> str:
+    return str(error).partition("\n")[0].partition(". ")[0]

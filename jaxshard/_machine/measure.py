@@ -1,0 +1,181 @@
+"""Measures the machine that is present: its rates of compute, then each kind of link.
+
+A probe grows until it is long enough to time, so a slow machine takes no longer than a fast one.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import ShapeDtypeStruct
+
+from .calibration import Calibration, Curve, Rate
+from .detect import Device
+from .meshes import LogicalMesh, Topology
+from .network import CollectiveKind
+from .probes import COLLECTIVES, Bench
+from .record import HardwareRecord, calibration_of, chip_in
+
+_LONG_ENOUGH = 0.02
+"""Seconds. A probe that takes this long is grown no further."""
+_SUSTAINED = 0.5
+"""Seconds for which the main matmul runs, so that the clock settles."""
+_LARGEST_MATMUL = 8192
+_SIZES = 2**12, 2**16, 2**20, 2**23, 2**26, 2**28
+_CHAIN = 32
+_FORMATS = {
+    "float32": (jnp.float32, "default"),
+    "float32_high": (jnp.float32, "high"),
+    "float32_highest": (jnp.float32, "highest"),
+    "int8": (jnp.int8, "default"),
+    "float8": (jnp.float8_e4m3fn, "default"),
+}
+
+
+def measure(topology: Topology, devices: Sequence[Device]) -> HardwareRecord:
+    """The hardware of `topology`, with the figures that its `devices` reach."""
+    with jax.set_mesh(None):
+        hardware = _with_compute(topology.hardware, Bench(np.array(devices)[:, None]))
+        for is_between_nodes in False, True:
+            hardware = _with_links(replace(topology, hardware=hardware), devices, is_between_nodes)
+    return hardware
+
+
+def _with_compute(hardware: HardwareRecord, bench: Bench) -> HardwareRecord:
+    """The measured rates take the place of the datasheet's, so the efficiencies are 1."""
+    most = int(hardware.memory_bytes) // 16
+    side = _grown(
+        lambda n: _matmul_seconds(bench, n), 256, min(_LARGEST_MATMUL, math.isqrt(most // 4))
+    )
+    matmul = _matmul_seconds(bench, side, least=_SUSTAINED)
+    flops = 2 * side**3 / matmul
+    formats = (name for name in _FORMATS if name != "float8" or name in chip_in(hardware).flops)
+    rates = (Rate(name, matmul / _matmul_seconds(bench, side, *_FORMATS[name])) for name in formats)
+
+    def stream(rows: int, probe: Callable[[jax.Array], Any] = jnp.negative) -> float:
+        return bench.seconds(probe, [ShapeDtypeStruct((rows, 1024), jnp.float32)])
+
+    rows = _grown(stream, 1024, min(_SIZES[-1], most) // 4096)
+    size = rows * 1024
+    few = max(rows // 8, 1)
+    vector_flops = 2 * _CHAIN * few * 1024 / stream(few, _chain)
+    usual = calibration_of(hardware)
+    calibration = Calibration(
+        rates=tuple(rates),
+        kernel_efficiency=min(usual.kernel_efficiency / usual.matmul_efficiency, 1),
+        fft_efficiency=5 * 10 * few * 1024 / stream(few, jnp.fft.fft) / vector_flops,
+        lookup_seconds=_lookup_seconds(bench),
+        launch_seconds=_matmul_seconds(bench, 8),
+        ridge=usual.ridge,
+    )
+    return replace(
+        hardware,
+        flops=flops,
+        vector_flops=vector_flops,
+        memory_bandwidth=2 * 4 * size / stream(rows),
+        host_bandwidth=hardware.host_bandwidth and bench.host_bandwidth(min(_SIZES[-2], most)),
+        _calibration=calibration,
+    )
+
+
+def _grown(seconds: Callable[[int], float], size: int, most: int) -> int:
+    while 2 * size <= most and seconds(size) < _LONG_ENOUGH / 2:
+        size *= 2
+    return size
+
+
+def _matmul_seconds(
+    bench: Bench, side: int, dtype: Any = jnp.bfloat16, precision: str = "default", **timing: float
+) -> float:
+    wide = {jnp.int8: jnp.int32, jnp.float32: jnp.float32}.get(dtype, jnp.bfloat16)
+
+    def product(left: jax.Array, right: jax.Array) -> jax.Array:
+        return jnp.dot(left, right, precision=precision, preferred_element_type=wide)
+
+    return bench.seconds(product, [ShapeDtypeStruct((side, side), dtype)] * 2, **timing)
+
+
+def _chain(x: jax.Array) -> jax.Array:
+    """Enough multiplications and additions that memory is not the limit."""
+    y = x
+    for _ in range(_CHAIN):
+        y = y * x + 0.5
+    return y
+
+
+def _lookup_seconds(bench: Bench) -> float:
+    count = 2**14
+    types = ShapeDtypeStruct((2**12, 8), jnp.float32), ShapeDtypeStruct((count,), jnp.int32)
+    return bench.seconds(lambda table, ids: table.at[ids].add(table[ids]), types) / (2 * count)
+
+
+def _with_links(
+    topology: Topology, devices: Sequence[Device], is_between_nodes: bool
+) -> HardwareRecord:
+    """Sets one kind of link by a gather, and keeps each collective's time over that as a curve."""
+    hardware, meshes = topology.hardware, list(_groups(topology, is_between_nodes))
+    if not meshes:
+        return hardware
+    timings = {
+        (mesh, kind): _timings(mesh, devices, kind, int(hardware.memory_bytes) // 16)
+        for mesh in meshes
+        for kind in CollectiveKind
+    }
+    gathers = timings[meshes[0], CollectiveKind.ALL_GATHER]
+    ideal = _ideal_seconds(topology, meshes[0], CollectiveKind.ALL_GATHER)
+    latency, bandwidth = (
+        ("link", "network")[is_between_nodes] + x for x in ("_latency", "_bandwidth")
+    )
+    least, most = min(gathers), max(gathers)
+    figures: dict[str, Any] = {
+        latency: getattr(hardware, latency) * gathers[least] / ideal(least),
+        bandwidth: getattr(hardware, bandwidth) * (ideal(most) - ideal(0)) / gathers[most],
+    }
+    topology = replace(topology, hardware=replace(hardware, **figures))
+    curves = []
+    for (mesh, kind), own in timings.items():
+        ideal = _ideal_seconds(topology, mesh, kind)
+        seconds = np.maximum.accumulate(list(own.values())).tolist()
+        slowdowns = tuple(float(f"{t / ideal(size):.3g}") for size, t in zip(own, seconds))
+        curves.append(Curve(kind.value, mesh.sizes[1], is_between_nodes, tuple(own), slowdowns))
+    calibration = calibration_of(hardware)
+    calibration = replace(calibration, curves=(*calibration.curves, *curves))
+    return replace(topology.hardware, _calibration=calibration)
+
+
+def _groups(topology: Topology, is_between_nodes: bool) -> Iterator[LogicalMesh]:
+    """Meshes whose minor axis uses one kind of link: in the largest groups, and in pairs."""
+    order, nodes = np.lexsort(topology.coordinates.T[::-1]), topology.hardware.nodes
+    table = order.reshape(nodes, -1).T if is_between_nodes else order.reshape(nodes, -1)
+    for size in dict.fromkeys((table.shape[1], 2)):
+        if size > 1 and table.shape[1] % size == 0:
+            yield LogicalMesh(("x", "y"), (table.size // size, size), tuple(table.ravel().tolist()))
+
+
+def _timings(
+    mesh: LogicalMesh, devices: Sequence[Device], kind: CollectiveKind, most: int
+) -> dict[int, float]:
+    """Seconds, by the larger of the operand's bytes and the result's."""
+    bench, ways = Bench(np.array(devices)[np.reshape(mesh.order, mesh.sizes)]), mesh.sizes[1]
+    timings: dict[int, float] = {}
+    for size in (size for size in _SIZES if size <= max(most, _SIZES[1])):
+        columns = -(-size // (4 * ways))
+        rows = 1 if kind is CollectiveKind.ALL_GATHER else ways
+        types = [ShapeDtypeStruct((rows * columns,), jnp.float32)]
+        timings[4 * ways * columns] = seconds = bench.seconds(COLLECTIVES[kind], types, least=0.005)
+        if seconds > _LONG_ENOUGH / 2 and len(timings) > 1:
+            break
+    return timings
+
+
+def _ideal_seconds(
+    topology: Topology, mesh: LogicalMesh, kind: CollectiveKind
+) -> Callable[[float], float]:
+    cost = topology.network(mesh, mesh.names).cost(kind, (1,))
+    return lambda size: cost.seconds(
+        size / (mesh.sizes[1] if kind is CollectiveKind.ALL_GATHER else 1)
+    )
