@@ -344,7 +344,8 @@ def test_an_op_with_no_rule_is_replicated_and_the_plan_says_so():
 
     sharded = jaxshard.autoshard(function, hardware=EAGER)
     assert_close(sharded(a), np.sort(np.tanh(a)))
-    (note,) = sharded.plan(a).stages[0].notes
+    note, of_cost = sharded.plan(a).stages[0].notes
+    assert "unknown, and not counted" in of_cost
     assert "callback at test_handlers.py" in note
     assert "is replicated" in note
     assert "has no sharding rule" in sharded.plan(a).explain()

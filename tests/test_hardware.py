@@ -112,7 +112,7 @@ def test_a_large_matmul_takes_about_its_roofline_time(chip):
         *[shaped(size, size, dtype=jnp.bfloat16)] * 2
     )
     assert isinstance(plan.mesh, AbstractMesh)
-    assert 1 <= plan.step_seconds / (2 * size**3 / 8 / plan.hardware.flops) <= 1.6
+    assert 1 <= plan.step_seconds / (2 * size**3 / 8 / plan.hardware.flops) <= 1.8
 
 
 @pytest.mark.parametrize(

@@ -210,7 +210,9 @@ def test_a_layer_of_experts_with_no_rule_repeats_no_matmul():
     shapes = (tokens, width), (width, count), *[(count, width, hidden)] * 2, (count, hidden, width)
     args = [shaped(*shape, dtype=jnp.bfloat16) for shape in shapes]
     layer = functools.partial(moe_dropless.experts, top=top)
-    sharded = jaxshard.autoshard(layer, hardware="tpu-v5e:2x4")
+    # On the real links it pays to repeat one product twice, which spares a collective.
+    slice_ = dataclasses.replace(jaxshard.Hardware.preset("tpu-v5e:2x4"), link_bandwidth=4.5e11)
+    sharded = jaxshard.autoshard(layer, hardware=slice_)
     main = sharded.lower(*args).as_text()
     shards = re.findall(r'ragged_dot".*: \(tensor<(\d+)x(\d+)x\w+>, tensor<(\d+)x\d+x(\d+)x', main)
     sizes = [math.prod(map(int, shard)) for shard in shards]
@@ -227,7 +229,8 @@ def test_a_ragged_dot_with_no_kernel_pays_for_every_group():
         .stages[0]
         for platform in ("gpu", "tpu")
     )
-    assert on_a_gpu.compute_seconds == pytest.approx(32 * on_a_tpu.compute_seconds)
+    # A GPU multiplies float32 at half of its rate, and a TPU at all of it.
+    assert on_a_gpu.compute_seconds == pytest.approx(32 * 2 * on_a_tpu.compute_seconds)
     compiled = sharded.verify(*args).compiled_peak_bytes
     assert on_a_tpu.peak_bytes < 32 * args[0].nbytes < compiled < 1.3 * on_a_gpu.peak_bytes
     assert "by every group" in on_a_gpu.notes[0] and not on_a_tpu.notes

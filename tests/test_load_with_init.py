@@ -75,7 +75,7 @@ def test_each_kind_of_leaf_keeps_its_kind(base):
 
 
 def test_a_key_that_no_statement_adds_is_still_missing(base):
-    with pytest.raises(CheckpointError, match="a has no source.*write '_ -> a'"):
+    with pytest.raises(CheckpointError, match=r"a has no source.*write '_ -> a'"):
         checkpoint.load(base, jax.eval_shape(init), init=init)
 
 

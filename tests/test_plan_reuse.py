@@ -33,6 +33,7 @@ def solves(tmp_path, monkeypatch):
     return seen
 
 
+@pytest.mark.slow
 def test_a_second_process_gets_the_plan_without_the_solver(tmp_path):
     script = """
 import sys, jax, jaxshard
@@ -40,7 +41,7 @@ from jaxshard._plan import storage
 from tests.support import EAGER, mlp_args, mlp_step
 def step(params, x):
     return mlp_step(params, jax.nn.relu(x))
-plan = jaxshard.autoshard(step, hardware=EAGER, memory_budget=9000).plan(*mlp_args())
+plan = jaxshard.autoshard(step, hardware=EAGER, memory_budget=11_000).plan(*mlp_args())
 print(storage.dumps(plan), "cvxpy" in sys.modules or "highspy" in sys.modules)
 """
     env = os.environ | {"JAXSHARD_CACHE_DIR": str(tmp_path)}

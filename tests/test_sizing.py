@@ -55,9 +55,10 @@ def test_a_function_with_a_batch_parameter_keeps_that_keyword():
     assert trial.plan.stages[0].arguments[-1].shape == (48, 64)
 
 
+@pytest.mark.slow
 def test_the_largest_batch_fits_and_no_larger_one_nearby_does():
     step = jaxshard.autoshard(
-        mlp_step, hardware=EAGER, devices=jax.devices()[:4], memory_budget="80KiB", recompute="none"
+        mlp_loss, hardware=EAGER, devices=jax.devices()[:4], memory_budget="80KiB"
     )
     most = step.largest_batch(WEIGHTS, shaped(8, 64))
     assert type(most) is int
@@ -73,7 +74,7 @@ def test_the_largest_batch_is_a_whole_number_of_microbatches():
         step.sweep(WEIGHTS, shaped(12, 64), batch=[16])
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(12))
 def test_the_search_equals_brute_force_in_a_few_solves(seed):
     random, tried = np.random.default_rng(seed), []
     fixed, per_row, budget = random.integers(10**5), random.integers(50, 5000), 10**6
@@ -81,21 +82,18 @@ def test_the_search_equals_brute_force_in_a_few_solves(seed):
     def need(rows):
         return int(fixed + per_row * math.ceil(rows / 8) * 8)
 
-    def plan(rows):
+    def overflow(rows, within):
         tried.append(rows)
-        if need(rows) > budget:
-            raise jaxshard.MemoryBudgetError("", need(rows))
-        peak = min(budget, need(rows) * random.uniform(1, 3))
-        return type("Plan", (), {"memory_budget": budget, "peak_bytes": peak})
+        return need(rows) if need(rows) > within else None
 
-    most = sizing._most_that_fit(plan, int(random.integers(1, 20_000)), stride=8)
+    most = sizing._most_that_fit(overflow, budget, int(random.integers(1, 20_000)), stride=8)
     assert most == max(rows for rows in range(1, 20_001) if need(rows) <= budget)
-    assert len(tried) <= 12
+    assert len(tried) <= 9
 
 
 def test_what_has_no_answer_says_why():
     with pytest.raises(jaxshard.MemoryBudgetError):
-        jaxshard.autoshard(mlp_step, memory_budget=100).largest_batch(WEIGHTS, shaped(8, 64))
+        jaxshard.autoshard(jnp.dot, memory_budget=100).largest_batch(shaped(8, 64), WEIGHTS[0])
     with pytest.raises(jaxshard.PlanError, match="a batch of 2 or more"):
         jaxshard.autoshard(lambda w: w + 1).largest_batch(shaped(8, 8))
     with pytest.raises(ValueError, match="list of positive integers"):

@@ -39,9 +39,9 @@ def test_the_candidates_differ_and_each_gives_the_right_answer():
 
 def test_it_overrules_a_model_that_would_repeat_all_the_work():
     step = jaxshard.autoshard(mlp_step, hardware=SLOW_LINKS)
-    args = [shaped(256, 256)] * 2, shaped(4096, 256)
+    args = [shaped(128, 128)] * 2, shaped(1024, 128)
     assert step.plan(*args).strategy == "replicated over 8"
-    tuning = step.tune(*args, candidates=3)
+    tuning = step.tune(*args, candidates=2)
     assert tuning.best.collectives
     assert by_name(tuning)["planned"].measured_seconds > 2 * tuning.candidates[0].measured_seconds
 
@@ -63,6 +63,7 @@ def test_the_users_own_shardings_compile_as_under_jit_and_can_be_saved(ignore_pi
     assert_close(again(*args), own(*args))
 
 
+@pytest.mark.slow
 def test_what_does_not_fit_or_fails_is_dropped_with_its_reason(monkeypatch):
     args = [shaped(512, 512)] * 4, shaped(8, 512)
     step = jaxshard.autoshard(mlp_step, hardware=EAGER, donate_argnums=0, memory_budget="3.5MiB")

@@ -15,6 +15,7 @@ import jaxshard
 from .support import EAGER, FRUGAL, assert_close, mesh, mlp_loss, mlp_step, normal, shaped
 
 MACHINES = {"tpu": "tpu-v5e:2x4", "gpu": "h100:1x8", "cpu": "cpu:8"}
+ALWAYS = {"cpu": {}, "gpu": {}, "tpu": {"xla_jf_spmd_threshold_for_windowed_einsum_mib": 1_000_000}}
 BARRIER = "stablehlo.optimization_barrier"
 on_every_platform = pytest.mark.parametrize("platform", MACHINES)
 
@@ -179,13 +180,13 @@ def test_a_tight_budget_is_passed_to_the_tpu_compiler(platform, compiler_options
         lowered(mlp_step, *args, platform=platform, memory_budget=1)
     budget = refusal.value.minimum_bytes
     lowered(mlp_step, *args, platform=platform, memory_budget=4 * budget)
-    assert compiler_options == {}
+    assert compiler_options == ALWAYS[platform]
     lowered(mlp_step, *args, platform=platform, memory_budget=budget)
     if platform == "gpu":
         assert compiler_options == {}
     else:
         assert compiler_options.pop("xla_tpu_max_hbm_size_mib") == -(-budget // 2**20)
-        assert compiler_options == {
+        assert compiler_options == ALWAYS["tpu"] | {
             "xla_jf_rematerialization_percent_shared_memory_limit": pytest.approx(60, abs=10),
             "xla_tpu_scheduler_percent_shared_memory_limit": pytest.approx(60, abs=10),
         }
@@ -197,6 +198,6 @@ def test_the_cpu_compiler_keeps_the_barriers_of_what_is_recomputed(platform, com
     args = [shaped(32, 32)] * 3, shaped(64, 32)
     assert BARRIER in lowered(step, *args, platform=platform, recompute="full")
     kept = {"xla_disable_hlo_passes": "cse_barrier_expander,small-while-loop-hoisting"}
-    assert compiler_options == (kept if platform == "cpu" else {})
+    assert compiler_options == (kept if platform == "cpu" else ALWAYS[platform])
     lowered(step, *args, platform=platform, recompute="none")
-    assert compiler_options == {}
+    assert compiler_options == ALWAYS[platform]

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from jaxshard._errors import MemoryBudgetError, PlanError
+from jaxshard._plan.budget import default_budget
 from jaxshard._plan.plan import Plan
 from jaxshard._program.stablehlo.lower import lower_unplanned, read_graph
 from jaxshard._sharding.analysis.batch import batch_dimensions, carried_arguments
@@ -17,7 +18,8 @@ from .drivers.ruled import RuledDriver
 from .drivers.specialize import specialize
 from .pipeline_options import parse_pipeline_options
 
-_MOST_ROWS = 2**31 - 1
+_MOST_ROWS = 2**31
+_SECANTS = 2
 
 
 def batch_dimensions_of(job: Job) -> list[int | None]:
@@ -68,9 +70,22 @@ class Batch:
     def largest(self, job: Job) -> int:
         steps = (step for step in range(1, self.size + 1) if self.size % step == 0)
         step = next((s for s in steps if not self._refusal(job, self.size + s)), self.size)
-        devices = len(RuledDriver.quietly(job).target.topology)
-        stride = math.lcm(step, devices) // step
-        return step * _most_that_fit(lambda n: self.plan(job, n * step), self.size // step, stride)
+        topology = RuledDriver.quietly(job).target.topology
+        budget = job.options.memory_budget or default_budget(topology.hardware)
+
+        def overflow(count: int, within: int) -> int | None:
+            own = replace(job, options=replace(job.options, memory_budget=within))
+            try:
+                self.plan(own, count * step)
+            except MemoryBudgetError as error:
+                return error.minimum_bytes
+            return None
+
+        stride = math.lcm(step, len(topology)) // step
+        count = _most_that_fit(overflow, budget, self.size // step, stride)
+        if not count:
+            self.plan(job, step)  # Its error says what is in the way.
+        return count * step
 
     def _refusal(self, job: Job, size: int) -> Exception | None:
         """The error from tracing at this size, as when microbatches or pins do not divide it."""
@@ -81,48 +96,41 @@ class Batch:
         return None
 
 
-def _most_that_fit(plan: Callable[[int], Plan], start: int, stride: int) -> int:
-    """A count that fits, while the next does not.
+def _most_that_fit(
+    overflow: Callable[[int, int], int | None], budget: int, start: int, stride: int
+) -> int:
+    """A count that fits `budget`, while the next does not.
 
-    Memory grows nearly in a line, so the next try is where the line through the last two meets the
-    budget. Multiples of `stride` split best, so those come first, and then the roundest between.
+    `overflow(count, budget)` is `None` if that fits, and else the least memory that it needs.
+    Multiples of `stride` split best, so those are tried first, and then the roundest between.
     """
-    fits, overflows, budget = 0, math.inf, 0
-    needs: dict[int, int] = {}
-    count, lean, error = -(-start // stride) * stride, (0, 0), None
-    while True:
-        try:
-            found = plan(count)
-            fits, budget, lean = count, found.memory_budget, (count, found.peak_bytes)
-        except MemoryBudgetError as caught:
-            overflows, needs[count], error = count, caught.minimum_bytes, caught
-        if overflows == fits + 1:
-            break
-        if fits >= _MOST_ROWS // 4:
-            raise PlanError(f"A batch of {fits} still fits, so memory does not limit it.")
-        count = _next_count(fits, overflows, stride, _crossing(needs, lean, budget))
-    if not fits:
-        assert error is not None
-        raise error
+    fits, overflows = 0, _MOST_ROWS
+    guess, jump = _estimate(lambda count: overflow(count, 1) or 0, budget, start, stride), stride
+    while overflows > fits + 1:
+        count = _roundest_near(guess, fits, overflows, stride)
+        if overflow(count, budget) is None:
+            fits, guess = count, min(count + jump, (count + overflows) // 2)
+        else:
+            overflows, guess = count, max(count - jump, (fits + count) // 2)
+        jump *= 2
     return fits
 
 
-def _crossing(needs: dict[int, int], lean: tuple[int, int], budget: int) -> float:
-    """`needs` has the least memory of each count that overflowed. `lean` is the largest count that
-    fitted, with its peak, which may be far above its least."""
-    if not needs:
-        return max(2 * lean[0], 1.5 * lean[0] * budget / (lean[1] or 1))
-    (near, low), (far, high) = [*sorted(needs.items()), lean][:2]
-    if not budget or low == high:
-        return near / 2
-    return near + (budget - low) * (far - near) / (high - low)
+def _estimate(need: Callable[[int], int], budget: int, start: int, stride: int) -> int:
+    """Where the least memory meets the budget, by the secant method. It grows nearly in a line."""
+    old = max(start // stride, 1) * stride
+    old_need = need(old)
+    new = max(old * budget // (old_need or 1) // stride, 1) * stride
+    for _ in range(_SECANTS):
+        if abs(new - old) <= stride or new >= _MOST_ROWS or (new_need := need(new)) == old_need:
+            break
+        aim = new + (budget - new_need) * (new - old) // (new_need - old_need)
+        old, old_need, new = new, new_need, max(aim // stride, 1) * stride
+    return new
 
 
-def _next_count(fits: int, overflows: float, stride: int, guess: float) -> int:
-    """The count between the two that is nearest below `guess`, among the roundest there are."""
-    for step in (step for step in range(stride, 0, -1) if stride % step == 0):
-        first = (fits // step + 1) * step
-        if first < overflows:
-            last = (min(overflows, _MOST_ROWS) - 1) // step * step
-            return int(max(first, min(guess // step * step, last)))
-    raise AssertionError("a step of 1 always has a count between")
+def _roundest_near(guess: int, low: int, high: int, stride: int) -> int:
+    """The count between `low` and `high` nearest below `guess`, of the roundest there are."""
+    divisors = (step for step in range(stride, 0, -1) if stride % step == 0)
+    step = next(step for step in divisors if low // step < (high - 1) // step)
+    return step * max(low // step + 1, min(guess, high - 1) // step)

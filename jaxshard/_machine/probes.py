@@ -99,7 +99,7 @@ def _repeated(probe: Probe, trips: jax.Array, *shards: jax.Array) -> Any:
     def trip(_: jax.Array, carry: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
         array, outcome = carry
         mark = lax.slice(part := jax.tree.leaves(outcome)[0], [0] * part.ndim, [1] * part.ndim)
-        mark = jnp.sign(mark).astype(array.dtype).reshape([1] * array.ndim)
+        mark = jnp.sign(mark.real).astype(array.dtype).reshape([1] * array.ndim)
         array = lax.dynamic_update_slice(array, mark, [0] * array.ndim)
         return array, probe(array, *others)
 

@@ -17,7 +17,7 @@ def indivisible(mesh: LogicalMesh, arrays: Sequence[PlannedArray], least: float)
     for array in arrays:
         used = {name for axes in array.layout for name in axes}
         copies = math.prod(size for name, size in sizes.items() if name not in used)
-        if copies == 1 or array.bytes_per_device < least:
+        if copies == 1 or not array.shape or array.bytes_per_device < least:
             continue
         length = max(array.shape)
         ways = copies * math.prod(sizes[name] for name in array.layout[array.shape.index(length)])

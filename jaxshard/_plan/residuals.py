@@ -13,7 +13,7 @@ from jaxshard._program.annotations import Retention
 from jaxshard._program.equations import dtype, shape, source_of
 from jaxshard._program.jaxprs import nested
 from jaxshard._program.notation import format_type
-from jaxshard._program.residuals.candidates import Candidate, Candidates, Residuals
+from jaxshard._program.residuals.candidates import Candidates, ResidualCandidate, Residuals
 from jaxshard._sharding.decisions import Decisions
 from jaxshard._sharding.retention.prices import Prices, prices_of
 
@@ -45,7 +45,7 @@ class Residual:
 
 
 class Entry(NamedTuple):
-    candidate: Candidate
+    candidate: ResidualCandidate
     bytes_saved: float
     seconds: float
 

@@ -80,7 +80,7 @@ def with_state_on_host(program: Program, arguments: Collection[int]) -> Program 
     results = {r for r, argument in program.carried.items() if argument in arguments}
     state = [block.inputs[position] for position in arguments]
     phases = _phases(block, state)
-    writer = _Writer(block, program, phases, state, results)
+    writer = _Streamer(block, program, phases, state, results)
     for update in phases.updates:
         writer.write(update)
     for equation in phases.after:
@@ -156,7 +156,7 @@ class _Result(NamedTuple):
     """If it goes to the host: its place among the function's results."""
 
 
-class _Writer:
+class _Streamer:
     def __init__(
         self,
         block: Block,

@@ -59,7 +59,7 @@ class SolvedMesh:
     solution: Solution
 
 
-class _Entry(NamedTuple):
+class _Entrant(NamedTuple):
     """A mesh to try, and which of its strategies to consider."""
 
     mesh: LogicalMesh
@@ -146,7 +146,7 @@ class MeshSearch:
         return (self._state_problem(entry, activity)[1] for entry in self._coarse_meshes())
 
     def _race(
-        self, entries: list[_Entry], standings: Standings, budget: float, limits: Limits
+        self, entries: list[_Entrant], standings: Standings, budget: float, limits: Limits
     ) -> Standings:
         """Solves each entry in turn. One that fits and is enough faster becomes the leader."""
         leader, bound, is_pressed = standings
@@ -190,7 +190,7 @@ class MeshSearch:
         """
         solved_meshes: list[SolvedMesh] = []
 
-        def lean_on(entry: _Entry) -> SolvedMesh:
+        def lean_on(entry: _Entrant) -> SolvedMesh:
             limits.check_time()
             mesh_costs, problem = self._state_problem(entry, "finding the least memory on")
             if all(problem.least_peak() < other.solution.peak for other in solved_meshes):
@@ -210,28 +210,28 @@ class MeshSearch:
         count = sum(size > 1 for size in self.fixed_mesh.sizes) if self.fixed_mesh else 0
         return list(itertools.combinations(range(count), 2)) if count > _MOST_FREE_AXES else []
 
-    def _coarse_meshes(self) -> list[_Entry]:
+    def _coarse_meshes(self) -> list[_Entrant]:
         if self.fixed_mesh is None:
-            return list(map(_Entry, self.topology.meshes(1) + self.topology.meshes(2)))
+            return list(map(_Entrant, self.topology.meshes(1) + self.topology.meshes(2)))
         axes = tuple(range(sum(size > 1 for size in self.fixed_mesh.sizes)))
         if len(axes) <= _MOST_FREE_AXES:
-            return [_Entry(self.fixed_mesh)]
+            return [_Entrant(self.fixed_mesh)]
         splits = sorted(axes[1:], key=lambda split: abs(2 * split - len(axes)))
         return [
-            _Entry(self.fixed_mesh, StrategySubset((axes[:split], axes[split:])))
+            _Entrant(self.fixed_mesh, StrategySubset((axes[:split], axes[split:])))
             for split in splits
         ]
 
-    def _finer_meshes(self, leader: SolvedMesh) -> list[_Entry]:
+    def _finer_meshes(self, leader: SolvedMesh) -> list[_Entrant]:
         has_gain = self._effort.is_thorough and _overhead(leader) >= _WORTH_REFINING
         if self.fixed_mesh is not None or not (has_gain or _repeats_kernels(leader)):
             return []
         swapped = [leader.mesh.reversed()] if len(leader.mesh.sizes) == 2 else []
         return list(
-            map(_Entry, swapped + self.topology.refinements(leader.mesh)[:_MOST_REFINEMENTS])
+            map(_Entrant, swapped + self.topology.refinements(leader.mesh)[:_MOST_REFINEMENTS])
         )
 
-    def _state_problem(self, entry: _Entry, activity: str) -> tuple[MeshCosts, Problem]:
+    def _state_problem(self, entry: _Entrant, activity: str) -> tuple[MeshCosts, Problem]:
         mesh, subset = entry
         self.report(f"{activity} the mesh {mesh}")
         axes = _axis_order(self.model, mesh)
@@ -252,14 +252,14 @@ def _with_bound(best: SolvedMesh, bound: float, limits: Limits) -> SolvedMesh:
     return replace(best, solution=replace(best.solution, bound=bound, timed_out=timed_out))
 
 
-def _around(solved: SolvedMesh, free_axes: tuple[int, int]) -> _Entry:
+def _around(solved: SolvedMesh, free_axes: tuple[int, int]) -> _Entrant:
     """The strategies that differ from those of `solved` only on `free_axes`."""
     chosen = (
         solved.mesh_costs.strategies.of(group)[strategy].tolist()
         for group, strategy in enumerate(solved.solution.assignment)
     )
     held = [tuple(None if a in free_axes else f for a, f in enumerate(own)) for own in chosen]
-    return _Entry(solved.mesh, StrategySubset(held=held))
+    return _Entrant(solved.mesh, StrategySubset(held=held))
 
 
 def _overhead(solved: SolvedMesh) -> float:

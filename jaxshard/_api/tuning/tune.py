@@ -133,7 +133,11 @@ def _outline(plan: Plan) -> Hashable:
 
 
 def _compiled(name: str, executable: Executable, budget: int) -> Candidate:
-    candidate = Candidate(name=name, plan=executable.plan)
+    plan = executable.plan
+    # A leaner plan's budget was only a means to find it, unless its compiler options rest on that.
+    if (own := replace(plan, memory_budget=budget)).compiler_options == plan.compiler_options:
+        plan = own
+    candidate = Candidate(name=name, plan=plan)
     try:
         peak = compiled_peak(executable)
     except RuntimeError as error:

@@ -13,7 +13,7 @@ from jax.extend.core import JaxprEqn, Var
 from jaxshard._machine.record import HardwareRecord
 from jaxshard._program.equations import downstream, free_variables, nbytes, needed
 from jaxshard._program.kernels.flops import count_flops
-from jaxshard._program.residuals.candidates import Candidate, Candidates, is_repeatable
+from jaxshard._program.residuals.candidates import Candidates, ResidualCandidate, is_repeatable
 from jaxshard._sharding.retention.ilp import RetentionProblem, Room
 from jaxshard._sharding.retention.prices import HOLD_ACCESSES, Prices
 
@@ -28,7 +28,7 @@ def layer_residuals(
     varying, read = downstream(forward, activations), set(free_variables(backward))
     made = [(var, each) for each in needed(forward, read) for var in each.outvars if var in varying]
     candidates = [
-        Candidate(
+        ResidualCandidate(
             var,
             maker,
             segment=0,

@@ -26,7 +26,7 @@ _LEAST_GAIN = 0.1
 """The share of its residuals' memory that restoring a segment must be able to save."""
 
 
-class Candidate(NamedTuple):
+class ResidualCandidate(NamedTuple):
     var: Var
     maker: JaxprEqn
     """The equation that defines it. For a scan's carry, the scan."""
@@ -57,7 +57,7 @@ class Candidate(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Candidates:
-    candidates: list[Candidate]
+    candidates: list[ResidualCandidate]
     """A candidate comes after all those that it is made from."""
 
     def wanted(self, recomputed: Container[int]) -> list[int]:
@@ -111,7 +111,9 @@ def _add_block(found: Residuals, block: Block, runs: int) -> None:
             _add_block(found, body, runs * scan.params["length"])
 
 
-def _of_scan(found: Residuals, block: Block, pair: ScanPair, runs: int) -> Iterator[Candidate]:
+def _of_scan(
+    found: Residuals, block: Block, pair: ScanPair, runs: int
+) -> Iterator[ResidualCandidate]:
     body, trips = block.bodies[pair.forward], pair.forward.params["length"]
     residuals = set(pair.rows.values())
     equations = needed(body.equations, residuals)
@@ -120,7 +122,7 @@ def _of_scan(found: Residuals, block: Block, pair: ScanPair, runs: int) -> Itera
     idle = range(found.numbers[pair.forward], found.numbers[last] + 1)
     carries = [(var, pair.forward) for var in body.inputs[scan_parts(pair.forward).carries]]
     for var, maker in (*carries, *_results(equations)):
-        yield Candidate(
+        yield ResidualCandidate(
             var,
             maker,
             len(found.segments) - 1,
@@ -161,14 +163,14 @@ class _StraightLine:
             for own in self.segments
         ]
 
-    def candidates(self, first_segment: int, runs: int) -> Iterator[Candidate]:
+    def candidates(self, first_segment: int, runs: int) -> Iterator[ResidualCandidate]:
         fixed = checkpointed(self._block) | self._stacks | set(variables(self._block.outputs))
         for index in filter(self._can_gain, range(len(self.segments))):
             for var, maker in _results(self.segments[index]):
                 users = self._users(var) or {index}
                 if var not in fixed and (idle := self._idle(var, users)):
                     is_inner = users == {index} and maker not in self._scans
-                    yield Candidate(
+                    yield ResidualCandidate(
                         var,
                         maker,
                         first_segment + index,

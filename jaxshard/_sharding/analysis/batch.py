@@ -31,13 +31,13 @@ def batch_dimensions(graph: Graph) -> list[int | None]:
 
     Dimensions that share a factor of some op are one family. The batch is the family of the first
     dimension of some argument: if possible one that is not carried state, and then the one that the
-    most matmuls keep in their results. If none keeps an argument's first dimension, as in a stack
+    most matmuls keep in their results. If none has an argument's first dimension, as in a stack
     of microbatches, its second is tried too.
     """
     starts = np.cumsum([0, *(len(tensor.shape) for tensor in graph.tensors)]).tolist()
     is_constant = [graph.ops[op].kind is Kind.CONSTANT for op in graph.producers()]
     pairs = [(0, 0)]
-    kept_by_matmuls, cuts = [], []
+    kept_by_matmuls, in_matmuls, cuts = [], [], []
     for op in graph.ops:
         if op.kind is Kind.BROADCAST and not graph.tensors[op.operands[0]].shape:
             is_constant[op.results[0]] = True  # Shared by unrelated ops, it would join families.
@@ -54,18 +54,20 @@ def batch_dimensions(graph: Graph) -> list[int | None]:
             cuts += [(starts[op.operands[0]], starts[op.results[0]] + dim) for dim in inner]
         if op.kind is Kind.MATMUL:
             kept = {factor for dim in op.rule.results[0] for factor in dim}
+            in_matmuls += first_seen.values()
             kept_by_matmuls += [node for factor, node in first_seen.items() if factor in kept]
 
     families = _families(pairs, starts[-1] + 1)
     # A batch that is cut into microbatches lives on in the rows of each, and not in their count.
-    multiplied = {families[node] for node in kept_by_matmuls}
+    multiplied = {families[node] for node in in_matmuls}
     if cuts := [(whole, part) for whole, part in cuts if families[whole] not in multiplied]:
         families = _families(pairs + cuts, starts[-1] + 1)
+        multiplied = {families[node] for node in in_matmuls}
     matmuls, members = Counter(families[node] for node in kept_by_matmuls), Counter(families)
     leading = []
     for value in (argument.value for argument in graph.arguments):
         shape = graph.tensors[value].shape
-        is_stack = len(shape) > 1 and shape[0] > 1 and not matmuls[families[starts[value]]]
+        is_stack = len(shape) > 1 and shape[0] > 1 and families[starts[value]] not in multiplied
         leading += [
             (value, dim) for dim in range(min(len(shape), 1 + (is_stack and bool(matmuls))))
         ]

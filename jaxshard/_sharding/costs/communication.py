@@ -39,7 +39,7 @@ _ACCESSES = {
 """The accesses that each collective makes to its operand. A gather is charged for its result."""
 
 
-class _Step(NamedTuple):
+class _RouteStep(NamedTuple):
     """A collective on a route."""
 
     kind: CollectiveKind
@@ -70,7 +70,7 @@ class CommunicationCosts:
         self.host_bandwidth = network.hardware.host_bandwidth or math.inf
         self._tables: dict[tuple, _RouteTable] = {}
         self._routes: dict[int, list[int]] = {}
-        self._steps: dict[_Step, int] = {}
+        self._steps: dict[_RouteStep, int] = {}
         self._figures: dict[float, list[tuple[float, ...]]] = defaultdict(list)
 
     def seconds(self, reshard: Reshard) -> np.ndarray:
@@ -99,12 +99,12 @@ class CommunicationCosts:
             known.append((*(seconds * share for share in shares), self._accesses_of(step)))
         return np.array([*known, (0.0,) * 4]).T
 
-    def _seconds_of(self, step: _Step, size: float) -> float:
+    def _seconds_of(self, step: _RouteStep, size: float) -> float:
         kind, axes, share = step
         seconds = self._network.seconds(kind, axes, size * share) + self._backend.launch_seconds
         return seconds * (1 + _BIAS * (min(axes) - (kind is CollectiveKind.ALL_REDUCE)))
 
-    def _accesses_of(self, step: _Step) -> float:
+    def _accesses_of(self, step: _RouteStep) -> float:
         """The times that the whole array's worth of bytes is read or written on one device."""
         if step.kind is CollectiveKind.ALL_GATHER:
             return step.share * math.prod(self._network.sizes[axis] for axis in step.axes)
@@ -218,5 +218,5 @@ class CommunicationCosts:
 
     def _route(self, source: list[int], target: list[int]) -> list[int]:
         moves = route(source, target, max(source + target, default=0) + 1, self._network)
-        steps = (_Step(m.kind, m.axes, m.share(self._network.sizes)) for m in moves if m.kind)
+        steps = (_RouteStep(m.kind, m.axes, m.share(self._network.sizes)) for m in moves if m.kind)
         return [self._steps.setdefault(step, len(self._steps)) for step in steps]

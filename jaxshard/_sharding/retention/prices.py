@@ -12,7 +12,7 @@ from jaxshard._program.annotations import Retention
 from jaxshard._program.equations import nbytes, shape
 from jaxshard._program.graph import Kind
 from jaxshard._program.kernels.flops import count_flops
-from jaxshard._program.residuals.candidates import Candidate, Residuals
+from jaxshard._program.residuals.candidates import ResidualCandidate, Residuals
 
 from ..decisions import Decisions
 from ..spans import op_seconds
@@ -39,7 +39,7 @@ class Prices(NamedTuple):
     host_others: float = 0.0
     """The host memory that the program takes as it was written."""
 
-    def memory_rows(self, candidates: Sequence[Candidate]) -> tuple[np.ndarray, np.ndarray]:
+    def memory_rows(self, candidates: Sequence[ResidualCandidate]) -> tuple[np.ndarray, np.ndarray]:
         """A row for each stretch of time in which the same candidates are idle: the memory that a
         byte of each takes if it is kept, and the most that all other buffers take."""
         starts, stops = np.array([(each.idle.start, each.idle.stop) for each in candidates]).T
@@ -96,7 +96,7 @@ def _shard_bytes(residuals: Residuals, decisions: Decisions) -> np.ndarray:
         if not graph.tensors[value].is_shard
     }
 
-    def size(each: Candidate) -> float:
+    def size(each: ResidualCandidate) -> float:
         place = places.get((residuals.numbers[each.maker], shape(each.var)))
         if place is None or not place.tensor.bytes:
             return nbytes(each.var) / decisions.solved.mesh.device_count
