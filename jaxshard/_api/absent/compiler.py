@@ -16,6 +16,7 @@ import jax
 
 from jaxshard._errors import PlanError
 from jaxshard._machine.meshes import Topology
+from jaxshard._program import compile_only
 
 from .machines import ENVIRONMENT, TOOLCHAINS, topology_of
 
@@ -72,7 +73,7 @@ def compile_elsewhere(
         (folder / "request.json").write_text(json.dumps(request), encoding="utf-8")
         with (folder / "module.mlirbc").open("wb") as file:
             module.operation.write_bytecode(file)
-        child = _run(_interpreter(), str(Path(__file__).with_name("child.py")), name)
+        child = _run(_interpreter(), compile_only.__file__, name)
         if (folder / "reply.json").exists():
             memory = SimpleNamespace(**json.loads((folder / "reply.json").read_bytes()))
             return CompiledElsewhere((folder / "compiled.hlo").read_text("utf-8"), memory)

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 from jax.experimental import topologies
 from jax.extend.backend import get_compile_options
+from jaxlib.xla_client import DeviceList
 
 _MOST_TPU_ARGUMENTS = 2000
 """With more, JAX passes them as one tuple."""
@@ -34,7 +35,7 @@ def compile_in(folder: Path) -> None:
     )
     is_tpu = request["topology"]["platform"] == "tpu"
     options.parameter_is_tupled_arguments = is_tpu and request["arguments"] > _MOST_TPU_ARGUMENTS
-    executable = client.compile((folder / "module.mlirbc").read_bytes(), list(devices), options)
+    executable = client.compile((folder / "module.mlirbc").read_bytes(), DeviceList(devices), options)
     memory = executable.get_compiled_memory_stats()
     sizes = {name: getattr(memory, name) for name in dir(memory) if name.endswith("_in_bytes")}
     text = "\n\n".join(module.to_string() for module in executable.hlo_modules())
