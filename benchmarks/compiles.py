@@ -184,6 +184,19 @@ def check(program: Program, platform: str, compiles: bool) -> str:
     return "; ".join([", ".join(sorted(kinds)) or "no collective", *changes, *plan.stages[0].notes])
 
 
+def check_absent(platform: str) -> str:
+    """A machine that is only named must compile as compile-only devices in this process do."""
+    devices = tpu.devices("v5e:2x4") if platform == "tpu" else gpu.devices(16)
+    args = shaped(8192, 1024), shaped(1024, 4096)
+    step = jaxshard.autoshard(gradient(lambda x, w: jnp.tanh(x @ w) @ w.T, 2))
+    named = step.with_options(hardware="tpu-v5e:2x4" if platform == "tpu" else "h100:2x8")
+    here = step.with_options(devices=devices, compiler_options=COMPILER_OPTIONS[platform])
+    got, want = named.verify(*args), here.verify(*args)
+    assert got.compiled_peak_bytes == want.compiled_peak_bytes, (got, want)
+    assert got.compiled_collective_bytes == want.compiled_collective_bytes, (got, want)
+    return f"{got.compiled_peak_bytes:,} bytes, as on compile-only devices"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("platform", choices=COMPILER_OPTIONS)
@@ -191,18 +204,24 @@ def main() -> None:
     options, failures = parser.parse_args(), 0
     if options.lower and options.platform != "tpu":
         parser.error("--lower is for a TPU. A GPU's kernels cannot be lowered without its plugin.")
-    for program in (
+    programs = (
         *ruled_programs(options.platform),
         *kernel_programs(options.platform),
         *local_programs(),
         *memory_programs(),
-    ):
+    )
+    checks = {
+        p.name: functools.partial(check, p, options.platform, not options.lower) for p in programs
+    }
+    if not options.lower:
+        checks["an absent machine"] = functools.partial(check_absent, options.platform)
+    for name, run in checks.items():
         start = time.perf_counter()
         try:
-            outcome = check(program, options.platform, compiles=not options.lower)
+            outcome = run()
         except Exception:
             outcome, failures = f"FAILED\n{traceback.format_exc()}", failures + 1
-        print(f"{program.name:25}{time.perf_counter() - start:5.1f} s  {outcome}", flush=True)
+        print(f"{name:25}{time.perf_counter() - start:5.1f} s  {outcome}", flush=True)
     sys.exit(failures > 0)
 
 

@@ -111,6 +111,7 @@ def test_optimizer_state_follows_its_weight_and_not_the_source_of_its_own_name(e
         ("w.value", "w^T -> W", "w.value", "Did you mean w"),
         ("w.value", "w -> _; w -> v", "v", "w has been dropped"),
         ("w.value", "w -> _", "w", "w has no source"),
+        ("w.value", "", "w w.value", "w has no source"),
         ("a", "b -> w", "w.value", "b matches no source"),
     ],
 )

@@ -23,11 +23,13 @@ The files, in the order in which data flows:
     carried.py         which results are the next values of arguments
     pieces.py          computes the largest temporary a piece at a time
     accumulation.py    sums accumulated gradients across devices once
+    streaming.py       keeps an optimizer's state on the host
     residuals/         recomputes and offloads what the backward pass reads
     kernels/           takes out the kernels that XLA cannot split
     program.py         `Program`: the jaxpr with all of the above, and how to lower it
     stablehlo/         reads the lowered module into a graph, and later edits it
     ops/               a handler for each StableHLO op; `einsum.py` parses their rules
+    precision.py       the number format in which each matmul multiplies
     sources.py         the user's source line for each op
     stencils.py        relaxes the rules of small slices, pads and rolls
     host_memory.py     finds the values that live on the host
@@ -38,5 +40,6 @@ Rewrites of a jaxpr build on `equations.py`, `blocks.py` and `threads.py`.
 A kernel or a ruled call is planned as one op (`placeholder.py`), whose dimensions `signature.py`
 names. `marks.py` carries facts from the jaxpr into the StableHLO. `specs.py` converts JAX's meshes
 and specs, `types.py` reads MLIR's types, and `notation.py` prints both. `compat.py` holds what is
-assumed of JAX beyond its documentation.
+assumed of JAX beyond its documentation. `identity.py` hashes a program for the cache of plans, and
+`compile_only.py` is a script that compiles a module for an absent machine.
 """

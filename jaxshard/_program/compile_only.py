@@ -13,6 +13,8 @@ import jax
 import numpy as np
 from jax.experimental import topologies
 from jax.extend.backend import get_compile_options
+from jax.interpreters import mlir
+from jaxlib.mlir import ir
 from jaxlib.xla_client import DeviceList
 
 _MOST_TPU_ARGUMENTS = 2000
@@ -35,10 +37,11 @@ def compile_in(folder: Path) -> None:
     )
     is_tpu = request["topology"]["platform"] == "tpu"
     options.parameter_is_tupled_arguments = is_tpu and request["arguments"] > _MOST_TPU_ARGUMENTS
-    executable = client.compile((folder / "module.mlirbc").read_bytes(), DeviceList(devices), options)
+    module = ir.Module.parse((folder / "module.mlirbc").read_bytes(), mlir.make_ir_context())
+    executable = client.compile(module, DeviceList(devices), options)
     memory = executable.get_compiled_memory_stats()
     sizes = {name: getattr(memory, name) for name in dir(memory) if name.endswith("_in_bytes")}
-    text = "\n\n".join(module.to_string() for module in executable.hlo_modules())
+    text = "\n\n".join(each.to_string() for each in executable.hlo_modules())
     (folder / "compiled.hlo").write_text(text, encoding="utf-8")
     (folder / "reply.json").write_text(json.dumps(sizes), encoding="utf-8")
 

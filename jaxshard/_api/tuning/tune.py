@@ -79,10 +79,9 @@ def tune(job: Job, planned: Executable, leaves: list[Any], count: int, seconds: 
     ranked = sorted([*candidates, *dropped], key=Candidate._rank)
     if ranked[0].failure:
         reasons = "".join(f"\n  - {each.name}: {each.failure}" for each in ranked)
-        raise PlanError(
-            f"No plan for {planned.plan.function} could be tuned:{reasons}\nIf the arguments fill "
-            "the devices, free them and give their shapes, or give NumPy arrays."
-        )
+        advice = "\nIf the arguments fill the devices, free them and give their shapes."
+        advice *= "RESOURCE_EXHAUSTED" in reasons and planned.target.can_run
+        raise PlanError(f"No plan for {planned.plan.function} could be tuned:{reasons}{advice}")
     return Tuning(planned.plan.function, tuple(ranked), clock.has_cut_short)
 
 
