@@ -13,6 +13,7 @@ from .._rules.statements import Statement, Type
 from .boxes import whole
 from .following import Follower, Kinship, followed
 from .scope import Scope
+from .short_names import SUFFIX, other_spellings
 from .tensors import Hole, LazyTensor
 
 Types = Mapping[str, Type]
@@ -23,26 +24,41 @@ class Resolution(NamedTuple):
     missing: list[str]
     """The destinations for which nothing was found."""
 
+    @property
+    def added(self) -> list[str]:
+        """The destinations that a statement such as `_ -> b` leaves with no source at all."""
+        return [
+            key
+            for key, tensor in self.tensors.items()
+            if {part.key for part in tensor.parts(whole(tensor.shape))} == {None}
+        ]
+
 
 @collector_paused()
 def forwards(
     statements: Sequence[Statement], sources: Types, wanted: Types, problems: Problems
 ) -> Resolution:
     scope = Scope(sources, wanted, problems, is_backwards=False).run(statements)
-    _check_spelling(scope, wanted, problems)
+    _check_spelling(scope, sources, wanted, problems)
     return _destinations(scope, sources, wanted, problems, may_lack=False)
 
 
-def _check_spelling(scope: Scope, wanted: Types, problems: Problems) -> None:
+def _check_spelling(scope: Scope, sources: Types, wanted: Types, problems: Problems) -> None:
     """Reports a likely typo such as `w^T -> W`, which would silently load `w` untransposed."""
     read = {name.text for statement in scope.applied for name in statement.inputs}
+    fills = {
+        old: key for key, old in other_spellings(sources, wanted).items() if key not in sources
+    }
     for statement in (s for s in scope.applied if len(s.inputs) == len(s.outputs) == 1):
         old, new = statement.inputs[0].text, statement.outputs[0].text
         is_unused = new not in wanted and new not in read
+        key = fills.get(old, old)
+        if old.removesuffix(SUFFIX) in scope.lengthened:
+            old = old.removesuffix(SUFFIX)
         if (
             is_unused
-            and old in wanted
-            and old not in scope.written
+            and key in wanted
+            and key not in scope.written
             and difflib.get_close_matches(new.lower(), [old.lower()], cutoff=0.8)
         ):
             problems.add(f"{statement.place}: {new} is no destination. Did you mean {old}?")
@@ -81,11 +97,14 @@ def _destinations(
 ) -> Resolution:
     """The tensor of each `wanted` key, checked. If `may_lack`, a key with no source is a hole."""
     follower = Follower(sorted(scope.written, key=lambda name: name not in wanted), wanted)
-    tensors, missing = {}, []
+    tensors, missing, spellings = {}, [], other_spellings(sources, wanted)
     for key, kind in wanted.items():
         if scope.is_excused(key):
             continue
         tensor, origin = scope.tensors.get(key), scope.written.get(key, "the source")
+        if tensor is None and key in spellings and key not in scope.dropped:
+            tensor = scope.tensors.get(spellings[key])
+            origin = scope.written.get(spellings[key], origin)
         kin = None if key in scope.written else follower.weight_of(key)
         if kin and scope.is_excused(kin[0]):
             continue

@@ -1,13 +1,16 @@
 """Runs statements in order over named tensors, expanding their macros on the way."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+
+from jaxshard._errors import warn
 
 from .._problems import Problems, Refusal
 from .._rules.patterns import STAR, VARIABLES, NameIndex, macros_in, skeleton, substituted
-from .._rules.statements import Name, Stack, Statement, Type
+from .._rules.statements import Join, Name, Stack, Statement, Type
 from .operations import apply, checked_axis
+from .short_names import SUFFIX, short_names
 from .tensors import Hole, LazyTensor, Source
 
 
@@ -20,6 +23,9 @@ class Scope:
 
     Forwards, a statement leaves its inputs usable and overwrites its outputs. Backwards, it
     consumes its inputs, and the holes of each output are filled from that name's earlier tensor.
+
+    A name means what it spells, if there is such a tensor, and only otherwise is a short name. As
+    an output, a short name is a temporary, which a last statement renames to its destination.
     """
 
     def __init__(
@@ -39,19 +45,57 @@ class Scope:
         """The statements that have run, with macros expanded and types filled in."""
         self._wanted, self._problems, self._is_backwards = wanted, problems, is_backwards
         self._names, self._wanted_names = NameIndex(sources), NameIndex(wanted)
+        self._short_sources, self._short_wanted = short_names(sources), short_names(wanted)
+        self._short_wanted_names = NameIndex(self._short_wanted)
+        self.lengthened: set[str] = set()
+        """The short names that have stood for a key, and so cannot be temporaries."""
+        self._read_families: set[tuple[str, ...]] = set()
         self._excused: set[str] = set()
         self._doubted_families: dict[tuple[str, ...], bool] = {}
         """For the skeleton of each excused name: whether a pattern excused its whole family."""
         self._excuse(problems.excused)
 
-    def run(self, statements: Iterable[Statement]) -> "Scope":
+    def run(self, statements: Sequence[Statement]) -> "Scope":
+        self._read_families = {skeleton(name.text) for s in statements for name in s.inputs}
         for template in statements:
             made: set[str] = set()
             with self._reporting(template):
                 for statement in self._repeats(template):
                     with self._reporting(statement):
                         self._apply(statement, made)
+        if not self._is_backwards:
+            self._rename_short_outputs()
         return self
+
+    def _rename_short_outputs(self) -> None:
+        """Moves each temporary that has a destination's short name to that destination."""
+        last_read, last_write = dict[str, int](), dict[str, int]()
+        for time, statement in enumerate(self.applied if self._short_wanted else ()):
+            last_read |= {name.text: time for name in statement.inputs}
+            last_write |= {name.text: time for name in statement.outputs}
+        clashes = []
+        for name, key in self._short_wanted.items():
+            if name not in self.written or last_write.get(key, -1) >= last_write.get(name, -1):
+                continue
+            if key in self.tensors:
+                clashes.append((name, key))
+            else:
+                self.lengthened.add(name)
+                self._apply(
+                    Statement(self.written[name], (Name(name),), (Name(key),), Join()), set()
+                )
+        for name, key in clashes:
+            problem = (
+                f"{self.written[name]}: {name} is ambiguous. It may be a temporary, or short for "
+                f"{key}, which already has a value from {self.written.get(key, 'the source')}. "
+                f"Write {key}, or rename the temporary."
+            )
+            if self.lengthened:
+                self._problems.add(problem, [key])
+                self._excuse([key])
+            elif last_read.get(name, -1) <= last_write[name]:
+                # Rules that spell out every key have always made a temporary here, and still must.
+                warn(f"{problem} It is taken for a temporary, which nothing uses.")
 
     def is_excused(self, name: str) -> bool:
         """Whether a problem that was already reported explains why `name` would be missing."""
@@ -60,11 +104,12 @@ class Scope:
 
     def _excuse(self, names: Iterable[str]) -> None:
         for name in names:
-            self._excused.add(name)
-            family = skeleton(name)
-            self._doubted_families[family] = self._doubted_families.get(family) or bool(
-                macros_in(name)
-            )
+            for spelling in name, name + SUFFIX, name.removesuffix(SUFFIX):
+                self._excused.add(spelling)
+                family = skeleton(spelling)
+                self._doubted_families[family] = self._doubted_families.get(family) or bool(
+                    macros_in(name)
+                )
 
     @contextlib.contextmanager
     def _reporting(self, statement: Statement) -> Iterator[None]:
@@ -96,7 +141,7 @@ class Scope:
         found = (
             (m for p in inputs for m in self._matches(p))
             if inputs
-            else (m for p in outputs for m in self._wanted_names.matches(p))
+            else (m for p in outputs for m in self._wanted_matches(p))
         )
         bindings = dict.fromkeys(tuple(values[v] for v in variables) for _, values in found)
         if not bindings and (template.inputs or not self._is_backwards):
@@ -111,12 +156,18 @@ class Scope:
 
     def _apply(self, statement: Statement, made: set[str]) -> None:
         inputs = tuple(each for name in statement.inputs for each in self._starred_input(name))
+        # A statement that has been applied before has its names in full.
+        is_spelled_out = statement.input_types is not None
+        if not is_spelled_out:
+            inputs = tuple(name._replace(text=self._full_input(name.text)) for name in inputs)
         tensors = [self._read(name.text, statement, i) for i, name in enumerate(inputs)]
         outputs = tuple(
             each
             for name in statement.outputs
             for each in self._starred_output(name, statement, tensors)
         )
+        if not is_spelled_out:
+            outputs = tuple(n._replace(text=self._full_output(n.text, not inputs)) for n in outputs)
         statement = replace(statement, inputs=inputs, outputs=outputs)
         results = apply(statement, tensors) if inputs and outputs else list(self._holes(statement))
         for text, _ in inputs:
@@ -133,6 +184,30 @@ class Scope:
             self._write(text, tensor, statement.place)
         before, after = (tuple(tensor.type for tensor in side) for side in (tensors, results))
         self.applied.append(replace(statement, input_types=before, output_types=after))
+
+    def _key_of(self, name: str) -> str | None:
+        """The tensor that `name` would be short for, if there is one."""
+        key = self._short_sources.get(name) or self._short_wanted.get(name)
+        return key if key in self.tensors else None
+
+    def _full_input(self, name: str) -> str:
+        if (key := self._key_of(name)) is None:
+            return name
+        if name not in self.tensors and name not in self.dropped:
+            self.lengthened.add(name)
+            return key
+        if self._is_backwards and self.lengthened and name in self.tensors:
+            raise Refusal(
+                f"{name} is ambiguous. It may be a temporary, or short for {key}. Write {key}, or "
+                "rename the temporary."
+            )
+        return name
+
+    def _full_output(self, name: str, is_hole: bool) -> str:
+        if name in self._short_wanted and (is_hole or name in self.lengthened):
+            self.lengthened.add(name)
+            return self._short_wanted[name]
+        return name
 
     def _read(self, name: str, statement: Statement, position: int) -> LazyTensor:
         expected = statement.input_types and statement.input_types[position]
@@ -168,7 +243,15 @@ class Scope:
                 raise self._unknown(name, is_input=False)
 
     def _matches(self, pattern: str) -> list[tuple[str, dict[str, str]]]:
-        return [match for match in self._names.matches(pattern) if match[0] in self.tensors]
+        if exact := [match for match in self._names.matches(pattern) if match[0] in self.tensors]:
+            return exact
+        longer = self._names.matches(pattern + SUFFIX)
+        found = ((key.removesuffix(SUFFIX), values) for key, values in longer)
+        return [match for match in found if self._key_of(match[0])]
+
+    def _wanted_matches(self, pattern: str) -> list[tuple[str, dict[str, str]]]:
+        exact = list(self._wanted_names.matches(pattern))
+        return exact or list(self._short_wanted_names.matches(pattern))
 
     def _starred_input(self, name: Name) -> list[Name]:
         if STAR not in name.text:
@@ -183,11 +266,14 @@ class Scope:
     ) -> list[Name]:
         if STAR not in name.text:
             return [name]
-        texts = [text for text, _ in self._wanted_names.matches(name.text)]
+        texts = [text for text, _ in self._wanted_matches(name.text)]
         operation = statement.operation
         if isinstance(operation, Stack) and operation.is_undone and name.text.count(STAR) == 1:
             shape = inputs[0].shape[:: -1 if statement.inputs[0].is_transposed else 1]
-            if len(texts) != (count := shape[checked_axis(operation.axis, len(shape))]):
+            count = shape[checked_axis(operation.axis, len(shape))]
+            is_short = bool(texts) and texts[0] not in self._wanted
+            # Rows that a statement reads again are temporaries, and those are numbered from 0.
+            if len(texts) != count or (is_short and skeleton(name.text) in self._read_families):
                 texts = [name.text.replace(STAR, str(number)) for number in range(count)]
         if not texts and (inputs or not self._is_backwards):
             raise self._unknown(name.text, is_input=False)
@@ -197,7 +283,8 @@ class Scope:
         if is_input and self.is_excused(name):
             return _Excused()
         if is_input:
-            fate = "has been dropped" if name in self.dropped else "matches no source or temporary"
+            is_dropped = name in self.dropped or self._short_sources.get(name) in self.dropped
+            fate = "has been dropped" if is_dropped else "matches no source or temporary"
             return Refusal(f"{name} {fate}.{self._problems.nearest(name, self.tensors)}")
         if self._is_backwards and not self._wanted:
             return Refusal(

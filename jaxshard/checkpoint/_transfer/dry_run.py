@@ -67,8 +67,8 @@ class DryRun(Report):
 def dry_run(path: str | os.PathLike[str], target: Any, rules: Rules = None) -> DryRun:
     """Lists what `load` would read, miss and leave unused. It reads no data.
 
-    It takes the arguments of `load`. Problems are listed too, and raised only if the checkpoint's
-    keys or the file of statements cannot be read.
+    It takes the first three arguments of `load`. Problems are listed too, and raised only if the
+    checkpoint's keys or the file of statements cannot be read.
 
     Example:
         >>> import numpy as np
@@ -82,12 +82,11 @@ def dry_run(path: str | os.PathLike[str], target: Any, rules: Rules = None) -> D
         ()
     """
     problems = Problems()
-    store, (tensors, missing), requests = plan_reading(path, target, rules, problems)
+    store, resolution, requests = plan_reading(path, target, rules, problems)
     boxes = defaultdict(set)
     for part in (part for request in requests for shard in request.shards for part in shard.parts):
         boxes[part.key].add(part.source)
-    sources = {key: {p.key for p in t.parts(whole(t.shape))} for key, t in tensors.items()}
-    used = set().union(*sources.values())
+    used = {part.key for t in resolution.tensors.values() for part in t.parts(whole(t.shape))}
     return DryRun(
         path=os.fspath(path),
         reads={
@@ -95,8 +94,8 @@ def dry_run(path: str | os.PathLike[str], target: Any, rules: Rules = None) -> D
             for key, (shape, dtype) in sorted(store.types.items())
             if key in boxes
         },
-        missing=tuple(missing),
-        added=tuple(key for key, own in sources.items() if own == {None}),
+        missing=tuple(resolution.missing),
+        added=tuple(resolution.added),
         unused=tuple(key for key in sorted(store.types) if key not in used),
         problems=tuple(problems.found),
     )

@@ -16,6 +16,7 @@ from .._formats.detect import open_store
 from .._formats.safetensors_reader import DTYPES
 from .._mapping.boxes import view, volume, whole
 from .._mapping.resolve import backwards
+from .._mapping.short_names import SUFFIX
 from .._problems import Problems
 from .._rules.parse import Rules, parse_rules
 from .._rules.patterns import skeleton
@@ -68,10 +69,11 @@ class Export:
         sources = {key: {part.key for part in own} for key, own in self._parts.items()}
         used = set().union(*sources.values())
         stated = {
-            skeleton(name.text)
+            skeleton(name.text + ending)
             for s in statements
             if not (s.inputs and s.outputs)
             for name in (*s.inputs, *s.outputs)
+            for ending in ("", SUFFIX)
         }
         kept = [
             key for key, own in sources.items() if own == {None} and skeleton(key) not in stated

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -19,6 +19,7 @@ from .._formats.detect import open_store
 from .._mapping.boxes import extents, volume, whole
 from .._problems import Problems
 from .._rules.parse import Rules
+from .additions import Additions
 from .reading import blank, deliver, delivery
 from .requests import ReadRequest, plan_reading
 from .trees import flatten
@@ -28,7 +29,12 @@ _BATCH_BYTES = 2**27
 
 
 def load(
-    path: str | os.PathLike[str], target: Any, rules: Rules = None, *, progress: bool | None = None
+    path: str | os.PathLike[str],
+    target: Any,
+    rules: Rules = None,
+    *,
+    init: Callable[[], Any] | None = None,
+    progress: bool | None = None,
 ) -> Any:
     """Reads a checkpoint into the shardings of `target`. Each process reads only its own part.
 
@@ -37,6 +43,9 @@ def load(
         target: A pytree of `ShapeDtypeStruct`s with shardings, as from `abstract`, or of arrays.
             A leaf's key is its path joined with dots.
         rules: A text of statements, a list of them, or a `Path`.
+        init: Makes a tree like `target`, with JAX. The leaves that a statement such as `_ -> b`
+            leaves with no source take their values from it, and are made in their shardings. The
+            rest of the tree is never computed.
         progress: Whether to show a progress bar. Default: on a terminal and in a notebook.
 
     Raises:
@@ -53,10 +62,27 @@ def load(
         >>> params = checkpoint.load("theirs.safetensors", target, rules)
         >>> params["w"].tolist(), params["w"].sharding == columns
         ([[0.0, 0.0, 0.0, 0.0], [1.0, 1.0, 1.0, 1.0]], True)
+
+        With `init`, a model gains what the checkpoint lacks, such as an adapter:
+
+        >>> def init():
+        ...     return {"w": jax.numpy.zeros((2, 4)), "adapter": jax.numpy.ones((1, 4))}
+        >>> target = checkpoint.abstract(jax.eval_shape(init), columns)
+        >>> rules += "; _ -> adapter"
+        >>> params = checkpoint.load("theirs.safetensors", target, rules, init=init)
+        >>> params["w"].tolist()[1], params["adapter"].tolist()
+        ([1.0, 1.0, 1.0, 1.0], [[1.0, 1.0, 1.0, 1.0]])
     """
     problems = Problems()
-    store, _, requests = plan_reading(path, target, rules, problems)
+    store, resolution, requests = plan_reading(path, target, rules, problems)
+    keys, leaves, structure = flatten(target)
+    templates = dict(zip(keys, leaves))
+    additions = None
+    if init is not None:
+        additions = Additions(init, {key: templates[key] for key in resolution.added}, problems)
     problems.raise_any()
+    values = additions.values() if additions else {}
+    requests = [request for request in requests if request.key not in values]
     loaded = defaultdict(list)
     with _bar(sum(map(_bytes, requests)), progress) as bar:
         for batch in _batches(requests):
@@ -73,13 +99,11 @@ def load(
                 batch, jax.block_until_ready(list(map(_assembled, batch, buffers)))
             ):
                 loaded[request.key].append(array)
-    keys, leaves, structure = flatten(target)
-    return structure.unflatten(
-        StagedArray(tuple(loaded[key]), leaf.axis)
-        if isinstance(leaf, StagedArray)
-        else next(iter(loaded[key]), leaf)
-        for key, leaf in zip(keys, leaves)
-    )
+    for key, arrays in loaded.items():
+        leaf = templates[key]
+        is_staged = isinstance(leaf, StagedArray)
+        values[key] = StagedArray(tuple(arrays), leaf.axis) if is_staged else arrays[0]
+    return structure.unflatten(values.get(key, leaf) for key, leaf in templates.items())
 
 
 def describe(path: str | os.PathLike[str]) -> dict[str, jax.ShapeDtypeStruct]:
