@@ -9,8 +9,6 @@ import sys
 import pytest
 from huggingface_hub import hf_hub_download
 
-from jaxshard import checkpoint
-
 from .support import ROOT, run_python
 
 pytestmark = pytest.mark.examples
@@ -74,17 +72,21 @@ def test_the_walk_through_quotes_what_the_code_prints(tmp_path):
     assert [q for q in quoted if not any(q in line for line in printed)] == []
 
 
-def test_distilgpt2_generates_as_numpy_does_and_exports_the_original_keys(tmp_path):
+def test_smollm2_agrees_with_numpy_learns_its_lesson_and_resumes_on_fewer_devices(tmp_path):
+    # Not marked `nnx`, or CI would run it a second time with that framework's tests.
+    pytest.importorskip("flax.nnx", exc_type=ImportError)
     try:
-        original = hf_hub_download("distilbert/distilgpt2", "model.safetensors")
-        hf_hub_download("distilbert/distilgpt2", "tokenizer.json")
+        for name in "model.safetensors", "tokenizer.json", "config.json":
+            hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", name)
     except Exception as error:
-        pytest.skip(f"distilgpt2 cannot be downloaded: {error}")
-    exported = tmp_path / "tuned.safetensors"
+        pytest.skip(f"SmolLM2 cannot be downloaded: {error}")
     # With no optimisation, the model itself would take minutes.
-    printed = run_python("examples/distilgpt2.py", exported, env=os.environ | {"XLA_FLAGS": ""})
-    texts = dict(re.findall(r"^(\w+): +(.*)$", printed, re.MULTILINE))
-    assert texts["sharded"] == texts["NumPy"] != texts["tuned"] == texts["exported"]
+    printed = run_python("examples/smollm2.py", tmp_path, env=os.environ | {"XLA_FLAGS": ""})
+    lines = dict(re.findall(r"^(\w+): (.*)$", printed, re.MULTILINE))
+    assert re.findall(r"^plan: .* over (\d)", printed, re.MULTILINE) == ["4", "2"]
+    assert float(lines["logits"].split()[1]) < 1e-3
+    assert "Quill" not in lines["before"] and lines["after"] == "'A heron named Quill.'"
     losses = [float(loss) for loss in re.findall(r"loss (\d+\.\d+)", printed)]
-    assert losses[-1] < losses[0] / 2 and "over 8" in printed
-    assert checkpoint.describe(exported) == checkpoint.describe(original)
+    assert losses[-1] < losses[0] / 10
+    went_on, resumed = (list(map(float, lines[name].split())) for name in ("next", "resumed"))
+    assert resumed == pytest.approx(went_on, rel=5e-3)
