@@ -73,7 +73,9 @@ def ruled_programs(platform: str) -> Iterator[Program]:
 
     yield Program("rule", gradient(scanned, 2), [shaped(8192, 512), shaped(2, 512, 512)], ANY)
     summed = jaxshard.sharding_rule("_ inner, inner _ -> _ _")(jnp.matmul)
-    yield Program("summed rule", summed, [shaped(128, 2**16), shaped(2**16, 128)], SUMS, None)
+    # An all-to-all of the partial sums moves what a reduce-scatter would.
+    args = [shaped(128, 2**16), shaped(2**16, 128)]
+    yield Program("summed rule", summed, args, SUMS | {"all-to-all"}, None)
     if platform == "tpu":
         heads = llama_flash.HEADS
         splash = jaxshard.sharding_rule(f"{heads}, {heads}, {heads} -> {heads}")

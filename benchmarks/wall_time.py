@@ -36,8 +36,10 @@ def training_loop(step: Callable, work: Workload) -> Callable[[], object]:
     )
 
     def run() -> object:
-        placed[:2] = step(*placed)[:2]
-        return placed
+        *state, outcome = step(*placed)
+        for argnum, value in zip(work.donate_argnums, state):
+            placed[argnum] = value
+        return state, outcome
 
     return run
 

@@ -49,6 +49,8 @@ class Calibration:
     """The share of the vector rate that an FFT reaches."""
     lookup_seconds: float = 0.0
     """What a gather or a scatter takes for each index, beside its memory traffic."""
+    convolution_accesses: float = 0.0
+    """The extra times that a convolution's arrays are read or written, to lay them out for it."""
     launch_seconds: float = 0.0
     """What the smallest matmul takes."""
     ridge: float = 0.0

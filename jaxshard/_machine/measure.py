@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import ShapeDtypeStruct
+from jax import ShapeDtypeStruct, lax
 
 from .calibration import Calibration, Curve, Rate
 from .detect import Device
@@ -72,13 +72,15 @@ def _with_compute(hardware: HardwareRecord, bench: Bench) -> HardwareRecord:
         launch_seconds=_matmul_seconds(bench, 8),
         ridge=usual.ridge,
     )
+    bandwidth, rate = 2 * 4 * size / stream(rows), flops * dict(calibration.rates)["float32"]
+    accesses = _convolution_accesses(bench, max(side**2 // 2**14, 1), rate, bandwidth)
     return replace(
         hardware,
         flops=flops,
         vector_flops=vector_flops,
-        memory_bandwidth=2 * 4 * size / stream(rows),
+        memory_bandwidth=bandwidth,
         host_bandwidth=hardware.host_bandwidth and bench.host_bandwidth(min(_SIZES[-2], most)),
-        _calibration=calibration,
+        _calibration=replace(calibration, convolution_accesses=accesses),
     )
 
 
@@ -105,6 +107,33 @@ def _chain(x: jax.Array) -> jax.Array:
     for _ in range(_CHAIN):
         y = y * x + 0.5
     return y
+
+
+def _convolution_accesses(bench: Bench, images: int, flops: float, bandwidth: float) -> float:
+    """The time of a bottleneck block and its gradient beyond their FLOPs, over the time to stream
+    their arrays. It is the mean of the two usual layouts."""
+    side, layers = 16, ((64, 32, 1), (32, 32, 3), (32, 64, 1))  # inputs, outputs and window
+    pixels = images * side**2
+    arithmetic = sum(3 * 2 * pixels * i * o * k**2 for i, o, k in layers) / flops
+    streaming = sum(3 * 4 * (pixels * (i + o) + i * o * k**2) for i, o, k in layers) / bandwidth
+
+    def seconds(layout: str) -> float:
+        def block(x: jax.Array, *filters: jax.Array) -> jax.Array:
+            for own in filters:
+                x = lax.conv_general_dilated(
+                    x, own, (1, 1), "SAME", None, None, (layout, "HWIO", layout)
+                )
+            return x
+
+        def both_passes(*arrays: jax.Array) -> Any:
+            result, pull_back = jax.vjp(block, *arrays)
+            return pull_back(result)
+
+        sizes = {"N": images, "H": side, "W": side, "C": layers[0][0]}
+        shapes = [sizes[letter] for letter in layout], *((k, k, i, o) for i, o, k in layers)
+        return bench.seconds_alone(both_passes, [ShapeDtypeStruct(s, jnp.float32) for s in shapes])
+
+    return max(((seconds("NHWC") + seconds("NCHW")) / 2 - arithmetic) / streaming, 0)
 
 
 def _lookup_seconds(bench: Bench) -> float:

@@ -43,13 +43,9 @@ class Bench:
 
     def seconds(self, probe: Probe, types: Sequence[Any], least: float = 0.02) -> float:
         """One run of `probe` on random arrays of `types`. Each timing lasts `least` seconds."""
-        arrays = [self._random(each) for each in types]
-        own = (PartitionSpec(), *[self._spec] * len(arrays))
-        loop = functools.partial(_repeated, probe)
-        program = jax.jit(
-            jax.shard_map(
-                loop, mesh=self._mesh, in_specs=own, out_specs=self._spec, check_vma=False
-            )
+        arrays, program = (
+            list(map(self._random, types)),
+            self._on_each(functools.partial(_repeated, probe), len(types)),
         )
 
         def run(trips: int) -> float:
@@ -61,6 +57,28 @@ class Bench:
             trips *= 4
         longer = statistics.median([longer, *(run(1 + trips) for _ in range(_REPEATS - 1))])
         return max(longer - once, longer / 100) / trips
+
+    def seconds_alone(self, probe: Probe, types: Sequence[Any]) -> float:
+        """The same with no loop, for an op that compiles to other code inside one."""
+
+        def call(probe: Probe) -> float:
+            program = self._on_each(functools.partial(_once, probe), len(types))
+            times = [
+                self._timed(lambda: program(np.int32(1), *arrays)) for _ in range(2 * _REPEATS)
+            ]
+            return statistics.median(times[1:])
+
+        arrays = list(map(self._random, types))
+        return max(call(probe) - call(lambda *_: jnp.zeros(1)), 0)
+
+    def _on_each(self, function: Callable[..., Any], count: int) -> Callable[..., Any]:
+        """`function` takes a number, and one device's shards of `count` arrays."""
+        specs = (PartitionSpec(), *[self._spec] * count)
+        return jax.jit(
+            jax.shard_map(
+                function, mesh=self._mesh, in_specs=specs, out_specs=self._spec, check_vma=False
+            )
+        )
 
     def host_bandwidth(self, size: int) -> float:
         """Bytes/s to each device, while all are fed."""
@@ -92,19 +110,19 @@ class Bench:
         return seconds
 
 
+def _once(probe: Probe, _: jax.Array, *shards: jax.Array) -> Any:
+    return jax.tree.map(lambda x: x[None], probe(*(shard[0] for shard in shards)))
+
+
 def _repeated(probe: Probe, trips: jax.Array, *shards: jax.Array) -> Any:
-    """Each trip writes one element of its outcome into its first array, so that none is skipped."""
-    first, *others = (shard[0] for shard in shards)
+    arrays = [shard[0] for shard in shards]
 
-    def trip(_: jax.Array, carry: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
-        array, outcome = carry
-        mark = lax.slice(part := jax.tree.leaves(outcome)[0], [0] * part.ndim, [1] * part.ndim)
-        mark = jnp.sign(mark.real).astype(array.dtype).reshape([1] * array.ndim)
-        array = lax.dynamic_update_slice(array, mark, [0] * array.ndim)
-        return array, probe(array, *others)
+    def trip(number: jax.Array, _: Any) -> Any:
+        # Tied to the trip's number, the probe cannot be moved out of the loop.
+        return probe(*lax.optimization_barrier((arrays, number))[0])
 
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(probe, first, *others))
-    return jax.tree.map(lambda x: x[None], lax.fori_loop(0, trips, trip, (first, blank))[1])
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(probe, *arrays))
+    return jax.tree.map(lambda x: x[None], lax.fori_loop(0, trips, trip, blank))
 
 
 def _ring(count: int) -> list[tuple[int, int]]:

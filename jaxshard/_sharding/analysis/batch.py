@@ -37,7 +37,7 @@ def batch_dimensions(graph: Graph) -> list[int | None]:
     starts = np.cumsum([0, *(len(tensor.shape) for tensor in graph.tensors)]).tolist()
     is_constant = [graph.ops[op].kind is Kind.CONSTANT for op in graph.producers()]
     pairs = [(0, 0)]
-    kept_by_matmuls, in_matmuls, cuts = [], [], []
+    kept_by_matmuls, in_matmuls, cuts = [], list[int](), []
     for op in graph.ops:
         if op.kind is Kind.BROADCAST and not graph.tensors[op.operands[0]].shape:
             is_constant[op.results[0]] = True  # Shared by unrelated ops, it would join families.

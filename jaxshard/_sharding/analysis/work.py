@@ -29,6 +29,7 @@ class Matmul(NamedTuple):
     shards: int
     """As `Op.shards`. The sizes are those of one shard."""
     multiplier: Multiplier
+    is_convolution: bool
 
 
 class KernelRun(NamedTuple):
@@ -197,6 +198,7 @@ def matmul_of(graph: Graph, grouping: Grouping, fusion: Fusion, index: int) -> M
     )
     left, right = (member.operand(graph, op, position) for position in (0, 1))
     roles = tuple(map(role, member.factors))
+    is_stored, is_convolution = fusion.stored[op.results[0]], Trait.DOT not in op.traits
     return Matmul(
-        left, right, result, fusion.stored[op.results[0]], sizes, roles, op.shards, op.multiplier
+        left, right, result, is_stored, sizes, roles, op.shards, op.multiplier, is_convolution
     )

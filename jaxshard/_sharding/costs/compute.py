@@ -119,7 +119,9 @@ class ComputeCosts:
         traffic = self.shard_bytes(matmul.left) + self.shard_bytes(matmul.right)
         traffic = traffic + self.shard_bytes(matmul.result) * matmul.writes_result
         rate = self.flops * self._speed(matmul.multiplier)
-        return self._calibration.matmul_seconds(flops / rate, traffic / self.bandwidth)
+        streaming = traffic / self.bandwidth
+        copies = streaming * self._calibration.convolution_accesses * matmul.is_convolution
+        return self._calibration.matmul_seconds(flops / rate, streaming) + copies
 
     def _speed_of(self, multiplier: Multiplier) -> float:
         return speed_of(self._hardware, multiplier.format) / multiplier.passes
