@@ -2,13 +2,16 @@
 
 python -m benchmarks.planning workloads    every workload, for its slice and for "h100:2x8"
 python -m benchmarks.planning scaling      against plain lowering, depth and device count
+python -m benchmarks.planning cached       a second process's plan, from `JAXSHARD_CACHE_DIR`
 """
 
 import importlib
 import json
+import os
 import resource
 import subprocess
 import sys
+import tempfile
 import time
 from dataclasses import replace
 
@@ -33,13 +36,22 @@ def measure(name: str, hardware: str, layers: int = 0) -> dict[str, float]:
         step = jaxshard.autoshard(work.step, hardware=hardware, donate_argnums=work.donate_argnums)
         assert not step.plan(*args).timed_out
     seconds = time.perf_counter() - start
-    return {"seconds": seconds, "gib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20}
+    gib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    return {
+        "seconds": seconds,
+        "gib": gib,
+        "has_solver": "cvxpy" in sys.modules or "highspy" in sys.modules,
+    }
 
 
 def fresh(*case: object) -> dict[str, float]:
     command = [sys.executable, "-m", "benchmarks.planning", "one", json.dumps(case)]
     result = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-    print(f"{case!s:45} {result['seconds']:5.1f} s  {result['gib']:.2f} GiB", flush=True)
+    print(
+        f"{case!s:45} {result['seconds']:5.1f} s  {result['gib']:.2f} GiB"
+        + "  solver imported" * result["has_solver"],
+        flush=True,
+    )
     return result
 
 
@@ -61,6 +73,10 @@ def main() -> None:
             compare("40 layers over 4", ("gpt2_train", "slice", 40), ("gpt2_train", "slice", 4))
             compare("256 TPUs over 32", ("llama_train", "tpu-v5e:16x16"), ("llama_train", "slice"))
             compare("256 GPUs over 32", ("llama_train", "h100:32x8"), ("llama_train", "h100:4x8"))
+        case ["cached"]:
+            with tempfile.TemporaryDirectory() as os.environ["JAXSHARD_CACHE_DIR"]:
+                fresh("gpt2_train", "slice")
+                compare("cached plan over lower", ("gpt2_train", "slice"), ("gpt2_train", "none"))
         case _:
             sys.exit(__doc__)
 

@@ -43,17 +43,16 @@ def tune() -> None:
     for module in mlp_train, llama_train:
         work = mid_sized.build(module)
         steps = {name: recipe(devices) for name, recipe in work.recipes.items()}
+        first = medians({name: training_loop(step, work) for name, step in steps.items()}, turns=3)
+        steps = {name: steps[name] for name in sorted(first, key=first.__getitem__)[:3]}
         for fault, hardware in WRONG.items():
             step = jaxshard.autoshard(
                 work.step, hardware=hardware, donate_argnums=work.donate_argnums
             )
             print(tuning := step.tune(*work.make_args()), flush=True)
-            steps |= {
-                f"untuned, {fault}": step,
-                f"tuned, {fault}": step.with_options(plan=tuning.best),
-            }
+            steps[f"tuned with {fault}"] = step.with_options(plan=tuning.best)
         times = medians({name: training_loop(step, work) for name, step in steps.items()}, turns=30)
-        best = min(work.recipes, key=times.__getitem__)
+        best = min(times.keys() & work.recipes.keys(), key=times.__getitem__)
         print(f"{_name(module)}, over {best}'s {times[best] * 1e3:.0f} ms:")
         for name in sorted(times.keys() - work.recipes.keys()):
             print(f"  {times[name] / times[best]:.2f}  {name}", flush=True)

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from jaxshard import Plan
+from jaxshard import Hardware, Plan
 from jaxshard._api.cli import main
 
 from .support import run_python
@@ -68,6 +68,25 @@ def test_plan_show_and_diff(run, tmp_path):
 def test_a_function_under_autoshard_keeps_its_options(run):
     printed = run("plan cli_model:repeated --args with_count --hardware tpu-v5e:4x4")[1]
     assert "Plan for repeated on tpu-v5e:4x4" in printed and "budget of 3.00 GiB" in printed
+
+
+def test_size_finds_the_largest_batch_on_each_machine_and_plots_it(run, tmp_path):
+    arrays = "--arg f32[1024,1024] --arg f32[8,1024] --memory-budget 100MiB"
+    line = f"size cli_model:forward {arrays} --hardware h100:1x1 a100:1x2 --json --html a.html"
+    rows = json.loads(run(line)[1])["summary"]
+    assert [row["hardware"] for row in rows] == ["h100:1x1"] * 3 + ["a100:1x2"] * 3
+    assert all(row["fits"] and row["examples_per_device_second"] for row in rows)
+    assert (tmp_path / "a.html").read_text("utf-8").count("<polyline") == 2
+    over = f"size cli_model:forward {arrays} --hardware h100:1x1 --batch {rows[2]['batch'] + 1}"
+    assert "does not fit" in run(over)[1]
+
+
+def test_measure_writes_a_file_that_plan_takes(run, monkeypatch):
+    monkeypatch.setattr(Hardware, "measure", lambda: Hardware.preset("h100:2x8"))
+    assert "Measurement of h100:2x8" in run("measure -o cluster.json")[1]
+    assert (
+        "Plan for forward on h100:2x8" in run("plan cli_model:forward --hardware cluster.json")[1]
+    )
 
 
 @pytest.mark.parametrize(

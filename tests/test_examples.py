@@ -35,7 +35,7 @@ def test_the_loss_falls(name, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page", ["tour", "inspecting", "kernels", "memory", "pipelines", "checkpoints"]
+    "page", ["tour", "inspecting", "kernels", "memory", "pipelines", "checkpoints", "tuning"]
 )
 def test_the_code_of_a_page(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL)

@@ -197,3 +197,86 @@ def test_a_bad_description_names_the_field(fields, message):
     }
     with pytest.raises(ValueError, match=message):
         Hardware(**good | fields)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        ("NVIDIA A100-SXM4-80GB", "a100"),
+        ("NVIDIA A100-SXM4-40GB", "a100-40gb"),
+        ("NVIDIA A100 80GB PCIe", "a100-pcie"),
+        ("NVIDIA A100-PCIE-40GB", "a100-40gb-pcie"),
+        ("NVIDIA H100 PCIe", "h100-pcie"),
+        ("NVIDIA H100 NVL", "h100-nvl"),
+        ("NVIDIA H200 NVL", "h200-nvl"),
+        ("NVIDIA L4", "l4"),
+        ("NVIDIA GB200", "gb200"),
+        ("AMD Instinct MI300X", "mi300x"),
+        ("NVIDIA L40S", None),
+        ("NVIDIA GH200 480GB", None),
+        ("NVIDIA H100 80GB HBM3 MIG 1g.10gb", None),
+    ],
+)
+def test_a_card_is_never_taken_for_a_faster_one_in_silence(kind, name):
+    devices = fake_devices(kind, "gpu", range(4), process_index=lambda i: 0)
+    if name is None:
+        with pytest.warns(jaxshard.ShardingWarning, match="no figures"):
+            detected(devices)
+    else:
+        assert detected(devices).hardware == Hardware.preset(f"{name}:1x4")
+
+
+@pytest.mark.parametrize(
+    ("kind", "count", "extras", "name"),
+    [
+        ("NVIDIA GB200", 144, {"slice_index": lambda i: i // 72}, "gb200:2x72"),
+        ("NVIDIA H200", 16, {"slice_index": lambda i: i // 8}, "h200:2x8"),
+        ("NVIDIA H200", 16, {"slice_index": lambda i: 0}, "h200:4x4"),
+        ("NVIDIA H200", 16, {}, "h200:4x4"),
+    ],
+)
+def test_a_gpus_node_is_its_nvlink_domain(kind, count, extras, name):
+    topology = detected(
+        fake_devices(kind, "gpu", range(count), process_index=lambda i: i // 4, **extras)
+    )
+    assert topology.hardware == Hardware.preset(name)
+    assert kind != "NVIDIA GB200" or len(set(topology.hosts())) == 36
+
+
+def test_reads_slices_of_chips_that_hold_two_devices():
+    places = [(x, y, 0) for _ in range(3) for x in range(2) for y in range(2) for _ in range(2)]
+    extras = {"process_index": lambda i: i // 8, "slice_index": lambda i: i // 8}
+    topology, preset = (
+        detected(fake_devices("TPU7x", "tpu", places, **extras)),
+        Hardware.preset("tpu7x:2x2x1*3"),
+    )
+    assert topology.hardware == preset == Hardware.preset(preset.name) and preset.device_count == 24
+    np.testing.assert_array_equal(topology.coordinates, described(preset, 24).coordinates)
+
+
+def test_two_devices_of_a_chip_share_its_links():
+    chips = network("tpu7x:2x1x1", 2, 2)
+    assert gather_seconds(chips, 9e10, 0, 1) == pytest.approx(1 / 2)
+    assert gather_seconds(chips, 9e10, 0) == pytest.approx(1)
+    assert gather_seconds(chips, 9e10, 1) < 0.1
+
+
+def test_with_no_switch_a_pair_has_one_link():
+    assert gather_seconds(network("mi300x:1x8", 4, 2), 6.4e10, 1) == pytest.approx(1 / 2)
+
+
+@pytest.mark.parametrize(
+    "name", ["tpu-v5e:2x2", "tpu-v5e:4x8", "tpu-v5e:3x4", "tpu-v4:2x2x2", "tpu-v5p:2x4x4"]
+)
+def test_the_devices_of_an_axis_form_a_ring_of_real_links(name):
+    topology = described(hardware := Hardware.preset(name), hardware.device_count)
+    (mesh,) = topology.meshes(1)
+    places = topology.coordinates[list(mesh.order)]
+    assert sorted(mesh.order) == list(range(len(topology)))
+    assert set(np.abs(places - np.roll(places, 1, axis=0)).sum(axis=1)) == {1}
+
+
+@pytest.mark.parametrize("name", ["tpu-v5e:32x32", "h100:1x16"])
+def test_a_machine_that_is_not_built_draws_a_warning(name):
+    with pytest.warns(jaxshard.ShardingWarning, match="no such machine is built"):
+        Hardware.preset(name)

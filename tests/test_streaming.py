@@ -1,6 +1,7 @@
 """`offload="all"` keeps an optimizer's state on the host, with `jax.jit`'s numbers."""
 
 import dataclasses
+import functools
 import json
 
 import jax
@@ -46,9 +47,12 @@ def arguments(optimizer):
     return params, jax.tree.map(jax.device_get, optimizer.init(params)), normal(8, 64)
 
 
+@functools.cache
 def just_too_tight(optimizer):
     """The step, under a budget that it cannot meet with its state on the devices."""
-    step = jaxshard.autoshard(step_of(optimizer), donate_argnums=(0, 1), hardware=LINKED)
+    step = jaxshard.autoshard(
+        step_of(optimizer), donate_argnums=(0, 1), hardware=LINKED, devices=jax.devices()[:2]
+    )
     with pytest.raises(jaxshard.MemoryBudgetError) as error:
         step.with_options(memory_budget=1).plan(*arguments(optimizer))
     return step.with_options(memory_budget=int(0.9 * error.value.minimum_bytes), offload="all")
@@ -79,10 +83,16 @@ def at_full_size():
     layers = dict.fromkeys(("up", "down"), shaped(16, 8192, 8192))
     params = {"layers": layers, "head": shaped(8192, 8192)}
     optimizer = OPTIMIZERS["adamw"]
-    step = jaxshard.autoshard(step_of(optimizer), donate_argnums=(0, 1), hardware="tpu-v5e:2x2")
+    step = jaxshard.autoshard(
+        step_of(optimizer),
+        donate_argnums=(0, 1),
+        hardware="tpu-v5e:2x2",
+        mesh=jax.sharding.AbstractMesh((4,), ("x",)),
+    )
     return step, (params, jax.eval_shape(optimizer.init, params), shaped(256, 8192))
 
 
+@pytest.mark.slow
 def test_the_device_holds_one_layer_of_the_state_and_no_more_goes_than_must():
     step, args = at_full_size()
     weights = 33 * 8192**2  # Four bytes each, over four chips.
@@ -118,7 +128,9 @@ def test_a_saved_plan_keeps_the_state_there_and_a_wrong_one_is_refused(tmp_path)
     optimizer, path = OPTIMIZERS["adamw"], tmp_path / "plan.json"
     step, args = step_of(optimizer), arguments(optimizer)
     (plan := just_too_tight(optimizer).plan(*args)).save(path)
-    got = jaxshard.autoshard(step, plan=path, donate_argnums=(0, 1))(*args)
+    got = jaxshard.autoshard(step, plan=path, donate_argnums=(0, 1), devices=jax.devices()[:2])(
+        *args
+    )
     assert hosted(got[1]) == hosted(plan.in_shardings[1])
     assert_close(got, step(*args))
     assert "arguments on the host" in plan.to_python()
@@ -127,4 +139,6 @@ def test_a_saved_plan_keeps_the_state_there_and_a_wrong_one_is_refused(tmp_path)
     document["rewrites"]["hosted"] = [0]  # a weight
     path.write_text(json.dumps(document))
     with pytest.raises(jaxshard.PlanError, match="another program"):
-        jaxshard.autoshard(step, plan=path, donate_argnums=(0, 1)).plan(*args)
+        jaxshard.autoshard(step, plan=path, donate_argnums=(0, 1), devices=jax.devices()[:2]).plan(
+            *args
+        )

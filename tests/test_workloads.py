@@ -26,10 +26,11 @@ def three_steps(step, work):
     return state, outputs
 
 
-RULED = "llama_splash", "moe_dropless"
+RULED = {"llama_splash": "fsdp", "llama_flash": "recompute_all", "moe_dropless": "fsdp"}
 FRAMEWORK_MARKERS = {
     "gpt2_train": pytest.mark.nnx,
     "moe_train": pytest.mark.linen,
+    "unet_diffusion": pytest.mark.linen,
     "resnet_train": pytest.mark.equinox,
 }
 
@@ -42,7 +43,7 @@ def test_matches_jit_over_three_steps_and_is_really_sharded(name):
     work = build(name, "tiny")
     reference = jax.jit(work.step, donate_argnums=work.donate_argnums)
     if name in RULED:  # The recipe's own `shard_map` owes nothing to `sharding_rule`.
-        reference = work.recipes["fsdp"](np.array(jax.devices()))
+        reference = work.recipes[RULED[name]](np.array(jax.devices()))
     want = three_steps(reference, work)
     step = jaxshard.autoshard(work.step, donate_argnums=work.donate_argnums)
     with counting_compilations() as compilations:

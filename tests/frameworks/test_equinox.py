@@ -5,7 +5,9 @@ import jax.numpy as jnp
 import optax
 import pytest
 
-from ..support import assert_close, is_split, shaped
+import jaxshard
+
+from ..support import assert_close, is_split, mesh, on, shaped
 from .shared import X, Y, assert_checkpoints, autoshard
 
 eqx = pytest.importorskip("equinox", exc_type=ImportError)
@@ -48,3 +50,16 @@ def test_error_if_can_be_planned_for_an_absent_machine():
 
     plan = autoshard(checked, hardware="tpu-v5e:2x4").plan(shaped(8192, 8192))
     assert is_split(plan.out_shardings)
+
+
+def test_score_takes_filter_jit_with_its_donation():
+    def step(model, x):
+        grads = eqx.filter_grad(lambda model: jnp.mean(jax.vmap(model)(x) ** 2))(model)
+        return eqx.apply_updates(model, grads)
+
+    model, x = eqx.nn.MLP(16, 8, 512, 2, key=jax.random.key(0)), jax.device_put(X, on(mesh(8), "x"))
+    kept, donated = (
+        jaxshard.score(eqx.filter_jit(step, donate=how), model, x).given for how in ("none", "all")
+    )
+    assert kept.plan.strategy == "data parallel over 8"
+    assert kept.peak_bytes - donated.peak_bytes >= 512 * 512 * 4

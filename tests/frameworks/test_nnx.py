@@ -193,3 +193,14 @@ def test_a_model_with_shared_layers_trains_through_value_and_grad():
     for _ in range(2):
         assert_close(autoshard(step)(*ours[:2], X, Y), nnx.jit(nnx_step)(*theirs, X, Y))
     assert_close(ours[0].norm.var[...], theirs[0].norm.var[...])
+
+
+@pytest.mark.parametrize("donate", [(), (0, 1)])
+def test_score_takes_nnx_jit_and_changes_no_object(donate):
+    objects, grid = nnx_objects(), mesh(8)
+    before = jax.tree.map(jax.device_get, nnx.state(objects[0], nnx.Param))
+    batch = jax.device_put((X, Y), on(grid, "x"))
+    score = jaxshard.score(nnx.jit(nnx_step, donate_argnums=donate), *objects, *batch)
+    assert {each.kind for each in score.given.collectives} >= {"all-reduce"}
+    assert score.given.plan.stages[0].arguments[-1].spec[0] == "x"
+    assert_close(jax.tree.map(jax.device_get, nnx.state(objects[0], nnx.Param)), before)

@@ -16,7 +16,8 @@ from ..agreement import agree_on_largest
 from ..executables.executable import Executable
 
 _FEWEST_TURNS, _MOST_TURNS = 3, 40
-_SURE = 3
+_DOUBT = 0.6
+_SURE = 2
 """A runner stops once it is so many standard errors behind the leader."""
 _FAILED = 2**60
 
@@ -51,18 +52,21 @@ def race(
         report(f"timing {len(running)} plans, turn {turn}")
         for number in running[:: 1 if turn % 2 else -1]:
             laps[number] = _with_lap(laps[number], executables[number], leaves)
-        running = [number for number in running if not laps[number].failure]
-        if turn >= 2 * _FEWEST_TURNS or (turn >= _FEWEST_TURNS and len(running) > 1):
-            running = _in_contention(laps, running, margin=1 if turn >= 2 * _FEWEST_TURNS else 1.3)
+        running = _in_contention(laps, turn)
         if not running or is_late() or (turn >= _FEWEST_TURNS and len(running) == 1):
             break
     return laps
 
 
-def _in_contention(laps: list[Laps], running: list[int], margin: float) -> list[int]:
-    """A few laps say little of their own spread, so early on a runner must trail by `margin`."""
-    reach = min((laps[n].median + _SURE * laps[n].error for n in running), default=0) * margin
-    return [n for n in running if laps[n].median - _SURE * laps[n].error <= reach]
+def _in_contention(laps: list[Laps], turn: int) -> list[int]:
+    """One that has stopped comes back if the others slow down, or its old laps would win."""
+    alive = {number: own for number, own in enumerate(laps) if not own.failure}
+    if turn < _FEWEST_TURNS:
+        return list(alive)
+    # A few laps say little of their own spread, so early on a runner must trail by more.
+    reach = min((own.median + _SURE * own.error for own in alive.values()), default=0)
+    reach *= 1 + _DOUBT / turn
+    return [number for number, own in alive.items() if own.median - _SURE * own.error <= reach]
 
 
 def _with_lap(laps: Laps, executable: Executable, leaves: list[Any]) -> Laps:
