@@ -85,7 +85,7 @@ def test_a_ruled_function_is_split_across_two_processes():
 def test_two_processes_measure_one_machine_and_tune_to_one_plan():
     first, second = in_two_processes("measured_and_tuned", threads=8)
     assert first == second
-    assert first["loss"] == pytest.approx(mlp_step(*mlp_args(batch=64))[1], rel=1e-5)
+    assert first["loss"] == pytest.approx(float(mlp_step(*mlp_args(batch=64))[1]), rel=1e-5)
     assert first["links"] == [False, True]
     assert sum(row["runs"] > 0 for row in first["table"]["summary"]) == 3
 

@@ -207,6 +207,10 @@ class Trait(enum.Flag):
     BARRIER = enum.auto()  # waits for the other operands of its `optimization_barrier`
     TO_HOST = enum.auto()  # sends its operand to host memory
 
+    def __contains__(self, other: "Trait") -> bool:
+        """Each analysis asks this of every op, and `Flag`'s own is several times as slow."""
+        return self._value_ & other._value_ == other._value_
+
 
 class Exchange(NamedTuple):
     """A collective that the program itself asks for, inside a `shard_map`."""

@@ -177,7 +177,7 @@ def _reshards(graph: Graph, grouping: Grouping, fusion: Fusion) -> list[tuple[Re
 
 def _tied(classes: list[int], record: Any) -> Any:
     """`record`, with the group of each `Place` in it replaced by its class."""
-    if isinstance(record, Place):
+    if type(record) is Place:
         return Place(classes[record.group], record.view, record.tensor)
     if hasattr(record, "_fields"):
         return type(record)(*[_tied(classes, field) for field in record])

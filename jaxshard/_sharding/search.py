@@ -12,7 +12,7 @@ while the others keep what they split. That is coordinate descent.
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from graphlib import CycleError, TopologicalSorter
 from typing import NamedTuple
 
@@ -85,6 +85,8 @@ class MeshSearch:
     may_limit_memory: bool = True
     batch_axes: int | None = None
     """If given, every matmul splits the batch along so many major axes, and along no others."""
+    _stated: dict[tuple, tuple[MeshCosts, Problem]] = field(default_factory=dict)
+    """A tight budget has several searches go over the same meshes."""
 
     @property
     def _effort(self) -> _Effort:
@@ -232,8 +234,15 @@ class MeshSearch:
         )
 
     def _state_problem(self, entry: _Entrant, activity: str) -> tuple[MeshCosts, Problem]:
+        self.report(f"{activity} the mesh {entry.mesh}")
+        if entry.subset != StrategySubset():
+            return self._new_problem(entry)
+        if (key := (entry.mesh, self.has_memory_limit)) not in self._stated:
+            self._stated[key] = self._new_problem(entry)
+        return self._stated[key]
+
+    def _new_problem(self, entry: _Entrant) -> tuple[MeshCosts, Problem]:
         mesh, subset = entry
-        self.report(f"{activity} the mesh {mesh}")
         axes = _axis_order(self.model, mesh)
         if self.batch_axes is not None:
             subset = subset._replace(batch=self.model.batch_factors(), batch_axes=self.batch_axes)

@@ -61,5 +61,5 @@ def test_score_takes_filter_jit_with_its_donation():
     kept, donated = (
         jaxshard.score(eqx.filter_jit(step, donate=how), model, x).given for how in ("none", "all")
     )
-    assert kept.plan.strategy == "data parallel over 8"
+    assert {each.kind for each in kept.collectives} == {"all-reduce"}
     assert kept.peak_bytes - donated.peak_bytes >= 512 * 512 * 4

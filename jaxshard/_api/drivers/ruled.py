@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from jax.sharding import AbstractMesh, AxisType, Mesh
 
+from jaxshard._collector import collector_paused
 from jaxshard._errors import MemoryBudgetError, MixedPassesError
 from jaxshard._plan.plan import Plan
 from jaxshard._program.jaxprs import hash_of_structure
@@ -122,7 +123,7 @@ class RuledDriver(Driver):
 
     def _traced(self, job: Job, own: TraceSetting) -> TracedDriver:
         has_layers = job.options.pipelining.applies(job.options.plan, job.options.like)
-        with setting(own):
+        with setting(own), collector_paused():
             try:
                 return (PipelineDriver if has_layers else SingleDriver)(job, self._debugger)
             except MixedPassesError:

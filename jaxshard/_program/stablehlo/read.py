@@ -146,7 +146,6 @@ class _Reader:
         )
         if op.name in _KERNEL_OPS or read.kind is Kind.MATMUL:
             read = self._with_kernel_facts(read, op)
-        if read.uses_matrix_unit:
             read = read._replace(multiplier=multiplier_of(op, _multiplied(read, typed.operands)))
         if is_callback(name):
             callback = located("the callback", source)

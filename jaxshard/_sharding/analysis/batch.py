@@ -43,10 +43,14 @@ def batch_dimensions(graph: Graph) -> list[int | None]:
             is_constant[op.results[0]] = True  # Shared by unrelated ops, it would join families.
         first_seen: dict[int, int] = {}
         for value, dims in zip(op.operands + op.results, op.rule.operands + op.rule.results):
-            for dim, factors in enumerate(dims):
-                if factors and not is_constant[value] and graph.tensors[value].shape[dim] > 1:
-                    node = starts[value] + dim
-                    pairs.append((first_seen.setdefault(factors[0], node), node))
+            sizes = () if is_constant[value] else graph.tensors[value].shape
+            for node, (factors, size) in enumerate(zip(dims, sizes), starts[value]):
+                if (
+                    factors
+                    and size > 1
+                    and (first := first_seen.setdefault(factors[0], node)) != node
+                ):
+                    pairs.append((first, node))
         if Trait.SHARDS in op.traits:  # A shard has its array's dimensions, but not its factors.
             pairs += zip(*(range(starts[v], starts[v + 1]) for v in op.operands + op.results))
         if Trait.RESHAPE in op.traits and (rows := op.rule.operands[0][:1]) and len(rows[0]) > 1:
