@@ -5,6 +5,7 @@ the same reshard, the totals list it once with a count of 12, and each mesh work
 """
 
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from .analysis.batch import batch_arguments, batch_dimensions
 from .analysis.fusion import Fusion, fuse
 from .analysis.liveness import Buffer, Condition, live_buffers, residual_stacks
 from .analysis.memory_order import DirectRead, direct_reads
-from .analysis.overlap import hiding_flops
+from .analysis.overlap import hiding_flops, sums_at_once
 from .analysis.transfers import HostTransfer, host_transfers
 from .analysis.tying import tie
 from .analysis.work import Work, count_work
@@ -38,6 +39,8 @@ class Reshard(NamedTuple):
     """The compute, over all devices, that can run while it does."""
     breaks_fusion: bool
     """Whether a collective here would force a value into memory that is otherwise never stored."""
+    sums_at_once: int
+    """How many all-reduces are merged with one here, and so share its latency."""
 
 
 class BufferSize(NamedTuple):
@@ -130,7 +133,9 @@ def build_model(graph: Graph, backend: Backend) -> Model:
     host_buffers = [b for b in buffers if b.place.tensor.is_on_host and b.condition is None]
     buffers = [b for b in buffers if not b.place.tensor.is_on_host]
     classes, batch = tie(grouping, work), batch_dimensions(graph)
-    reshards = [(_tied(classes, r), repeats) for r, repeats in _reshards(graph, grouping, fusion)]
+    reshards = [
+        (_tied(classes, r), repeats) for r, repeats in _reshards(graph, grouping, fusion, backend)
+    ]
 
     buffer_sizes: dict[BufferSize, int] = {}
     lifetimes, stacks = [], residual_stacks(graph)
@@ -161,12 +166,17 @@ def build_model(graph: Graph, backend: Backend) -> Model:
     )
 
 
-def _reshards(graph: Graph, grouping: Grouping, fusion: Fusion) -> list[tuple[Reshard, float]]:
+def _reshards(
+    graph: Graph, grouping: Grouping, fusion: Fusion, backend: Backend
+) -> list[tuple[Reshard, float]]:
     producers, reshards = graph.producers(), []
-    for edge, flops in zip(grouping.edges, hiding_flops(graph, fusion, grouping.edges)):
+    merged = sums_at_once(graph, grouping.edges) if backend.merges_sums else itertools.repeat(1)
+    for edge, flops, sums in zip(
+        grouping.edges, hiding_flops(graph, fusion, grouping.edges), merged
+    ):
         is_first = edge.settles or edge.source == grouping.origins[edge.value]
         reshard = Reshard(
-            edge.source, edge.target, flops, is_first and not fusion.stored[edge.value]
+            edge.source, edge.target, flops, is_first and not fusion.stored[edge.value], sums
         )
         # A value is resharded where it is defined, and a carry at the top of every trip.
         producer = graph.ops[producers[edge.value]]

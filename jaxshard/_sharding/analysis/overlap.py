@@ -1,4 +1,4 @@
-"""Finds how much compute each reshard could hide behind.
+"""Finds how much compute each reshard could hide behind, and which sums can share a launch.
 
 A weight is ready when its loop body begins, so its all-gather can run beside earlier work. A
 gradient's sum is not needed until later, so it can run beside later work. XLA seldom finds room to
@@ -7,10 +7,11 @@ which keeps several from hiding behind the same compute.
 """
 
 import itertools
+from collections import Counter
 
 from jaxshard._program.graph import Graph, Kind
 
-from ..groups import Edge
+from ..groups import PARTIAL, Edge
 from .fusion import Fusion
 
 _ADDS_NO_DELAY = {Kind.ELEMENTWISE, Kind.BROADCAST, Kind.VIEW, Kind.PIN, Kind.CONSTANT}
@@ -43,6 +44,21 @@ def hiding_flops(graph: Graph, fusion: Fusion, edges: list[Edge]) -> list[float]
 
     # Rounding lets repeated layers share a table.
     return [float(f"{max(window(edge), 0):.2g}") for edge in edges]
+
+
+def sums_at_once(graph: Graph, edges: list[Edge]) -> list[int]:
+    """For each edge, how many sums could share one all-reduce with its own: those of the same loop
+    that no matmul waits for, such as weights' gradients."""
+    producers, regions, needed = graph.producers(), graph.innermost_regions(), _needed_times(graph)
+
+    def batch(edge: Edge) -> int | None:
+        is_sum = edge.settles and PARTIAL in edge.source.view and bool(edge.source.tensor.shape)
+        waiting = (graph.ops[needed[user]] for user, _ in edge.uses)
+        can_wait = is_sum and all(op.kind in (Kind.RESULT, Kind.STORE) for op in waiting)
+        return regions[producers[edge.value]] if can_wait else None
+
+    counts = Counter(batches := list(map(batch, edges)))
+    return [1 if each is None else counts[each] for each in batches]
 
 
 def _ready_times(graph: Graph) -> list[int]:

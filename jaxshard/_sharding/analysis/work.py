@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from jaxshard._program.graph import Exchange, Graph, Kind, Multiplier, Op, Role, Trait
 
-from ..groups import Grouping, Place
+from ..groups import Grouping, Member, Place
 from .fusion import Fusion
 from .memory_order import DirectRead, StoredOperand
 from .transfers import HostTransfer
@@ -74,6 +74,8 @@ class Work(NamedTuple):
     """The same, in FFTs."""
     lookups: dict[Place, float]
     """Gathers and scatters, by their indices."""
+    strays: dict[Place, float]
+    """Their accesses to elements that lie apart, as when the last dimension is indexed."""
     matmuls: dict[Matmul, float]
     stored_operands: dict[StoredOperand, float]
     halos: dict[Halo, float]
@@ -130,6 +132,8 @@ def count_work(
         if Trait.INDEXED in op.traits:
             indices = member.operand(graph, op, len(op.results))
             work.lookups[indices] += op.repeats
+            for place, accesses in _strays(graph, op, member, result):
+                work.strays[place] += accesses * op.repeats
         for factor, own in enumerate(member.factors):
             if own >= 0 and (split := op.rule.factors[own]).halo:
                 place = member.operand(graph, op, 0)
@@ -171,6 +175,14 @@ def _traffic(
     for value in op.results:
         if fusion.stored[value]:
             yield grouping.origins[value]
+
+
+def _strays(graph: Graph, op: Op, member: Member, result: Place) -> Iterator[tuple[Place, int]]:
+    """What a gather picks is read once, and what a scatter updates is read and written."""
+    is_scatter = op.kind is Kind.UPDATE
+    picked = op.rule.operands[-1] if is_scatter else op.rule.results[0]
+    if op.rule.operands[0][-1:] != picked[-1:]:
+        yield (member.operand(graph, op, -1), 2) if is_scatter else (result, 1)
 
 
 def _flops_per_element(op: Op, place: Place) -> float:

@@ -39,12 +39,16 @@ class Backend:
     """Whether a `ragged_dot` multiplies each row by its own group alone. See `ragged_dots.py`."""
     fuses_into_matmul: bool = False
     """Whether the elementwise ops before and after a matmul run inside it."""
+    sector_bytes: int = 0
+    """The least that one access to memory moves."""
     reorder_accesses: float = 0.0
     """The accesses that it takes to copy an array into another memory order."""
 
     # Communication.
     overlaps: frozenset[CollectiveKind] = frozenset()
     """The collectives that run beside compute."""
+    merges_sums: bool = False
+    """Whether all-reduces that nothing waits for are merged into a few."""
     launch_seconds: float = 0.0
     """What a collective costs beyond the network, since it splits the fusions around it."""
     narrowest_scatter: tuple[int, int] = (1, 1)

@@ -55,8 +55,10 @@ def _assumed_options(chip: Chip) -> dict[str, int]:
 
 GPU = Backend(
     has_host_memory=True,
+    sector_bytes=32,
     # Set against the compiled programs.
     overlaps=frozenset(CollectiveKind),
+    merges_sums=True,
     strided_accesses=1.0,
     overwrites_operands=False,
     postpones_matmuls=40,

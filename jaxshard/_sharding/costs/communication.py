@@ -71,11 +71,13 @@ class CommunicationCosts:
         self._tables: dict[tuple, _RouteTable] = {}
         self._routes: dict[int, list[int]] = {}
         self._steps: dict[_RouteStep, int] = {}
-        self._figures: dict[float, list[tuple[float, ...]]] = defaultdict(list)
+        self._figures: dict[tuple, list[tuple[float, ...]]] = defaultdict(list)
 
     def seconds(self, reshard: Reshard) -> np.ndarray:
         table, size = self._table(reshard.source, reshard.target), reshard.source.tensor.bytes
-        blocking, hideable, scattering, accesses = table.totals(self._figures_at(size))
+        blocking, hideable, scattering, accesses = table.totals(
+            self._figures_at(size, reshard.sums_at_once)
+        )
         traffic = size * accesses
         if self._backend.strided_accesses:
             traffic *= 1 + self._backend.strided_accesses * self._is_strided(reshard)
@@ -88,12 +90,14 @@ class CommunicationCosts:
         exposed = self._exposed(hideable, reshard.hiding_flops)
         return blocking + exposed + traffic / self._compute.bandwidth
 
-    def _figures_at(self, size: float) -> np.ndarray:
+    def _figures_at(self, size: float, sums_at_once: int = 1) -> np.ndarray:
         """For an array of `size` bytes, a column for each step: the seconds that block, those that
         may be hidden, those of a reduce-scatter, and the accesses. The last column is for none."""
-        known = self._figures[size]
+        known = self._figures[size, sums_at_once]
         for step in itertools.islice(self._steps, len(known), None):
             seconds, hides = self._seconds_of(step, size), step.kind in self._backend.overlaps
+            if step.kind is CollectiveKind.ALL_REDUCE:
+                seconds -= self._seconds_of(step, 0) * (1 - 1 / sums_at_once)
             scatters = step.kind is CollectiveKind.REDUCE_SCATTER
             shares = not hides, hides, scatters
             known.append((*(seconds * share for share in shares), self._accesses_of(step)))

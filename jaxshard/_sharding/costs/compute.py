@@ -42,6 +42,9 @@ class ComputeCosts:
         for place, count in work.lookups.items():
             windows = self._strategies.shard_shapes(place)[:, :-1].prod(axis=1)
             yield place.group, windows * (count * self._calibration.lookup_seconds)
+        for place, accesses in work.strays.items():
+            waste = max(self.backend.sector_bytes / (place.tensor.element_bytes or 1) - 1, 0)
+            yield place.group, self.shard_bytes(place) * (waste * accesses / self.bandwidth)
         for matmul, count in work.matmuls.items():
             yield matmul.result.group, count * self.matmul_seconds(matmul)
         for kernel, count in work.kernels.items():

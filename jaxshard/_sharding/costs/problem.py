@@ -24,6 +24,9 @@ from .compute import ComputeCosts
 
 _TIE_BREAK = 0.01
 """Each buffer costs this share of one access to it, so that of two equal plans the leaner wins."""
+_RESIDENT_TIE_BREAK = 0.05
+"""The same for one that is held throughout. A table that a step barely reads would otherwise be
+copied to every node, for a gain that is within the model's error."""
 
 
 class MeshCosts:
@@ -72,8 +75,11 @@ class MeshCosts:
     @functools.cached_property
     def tie_breaks(self) -> list[Term]:
         """Costs that only break ties, and are no part of the step time."""
-        counts = np.bincount(self.totals.lifetimes[:, 2], minlength=len(self._usages))
-        weighted = zip(self._usages, counts * (_TIE_BREAK / self.compute.bandwidth))
+        starts, stops, usages = self.totals.lifetimes.T
+        is_resident = (starts == 0) & (stops == stops.max(initial=0))
+        shares = np.where(is_resident, _RESIDENT_TIE_BREAK, _TIE_BREAK)
+        accesses = np.bincount(usages, shares, minlength=len(self._usages))
+        weighted = zip(self._usages, accesses / self.compute.bandwidth)
         return [Term(u.nodes, weight * u.table) for u, weight in weighted if len(u.nodes) == 1]
 
     @functools.cached_property
