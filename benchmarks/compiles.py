@@ -24,6 +24,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
@@ -44,13 +45,15 @@ ANY = SUMS | {"all-gather", "all-to-all", "collective-permute"}
 class Program(NamedTuple):
     name: str
     function: Callable[..., Any]
-    args: list[jax.ShapeDtypeStruct]
+    args: list[Any]
     collectives: frozenset[str] = frozenset()
     """The kinds that the compiled program may have."""
     pin: P | None = P("x")
     """Of the first argument."""
     has_kernel: bool = False
     budget: str | None = None
+    holds_state: bool = False
+    """Whether the other arguments are weights and optimizer state, which may be offloaded."""
 
 
 def shaped(*shape: int, dtype: Any = jnp.bfloat16) -> jax.ShapeDtypeStruct:
@@ -162,6 +165,16 @@ def memory_programs() -> Iterator[Program]:
     accumulated = jaxshard.value_and_grad(logits_loss, argnums=1, microbatches=8)
     yield Program("gradients summed once", accumulated, [shaped(2**17, 512), shaped(512, 512)], ANY)
 
+    optimizer = optax.adam(1e-3)
+
+    def train(x, stack, state):
+        updates, state = optimizer.update(jax.grad(loss, 1)(x, stack, True), state)
+        return optax.apply_updates(stack, updates), state
+
+    stack = shaped(24, 4096, 8192, dtype=jnp.float32)
+    args = [shaped(512, 4096, dtype=jnp.float32), stack, jax.eval_shape(optimizer.init, stack)]
+    yield Program("state on the host", train, args, ANY, budget="1.4GiB", holds_state=True)
+
 
 def check(program: Program, platform: str, compiles: bool) -> str:
     """Returns the compiled program's collectives, in words."""
@@ -171,6 +184,8 @@ def check(program: Program, platform: str, compiles: bool) -> str:
         options["compiler_options"] = COMPILER_OPTIONS[platform]
     else:
         options = {"mesh": AbstractMesh((8,), ("x",)), "hardware": "tpu-v5e:2x4"}
+    if program.holds_state:
+        options |= {"offload": "all", "donate_argnums": (1, 2)}
     pins = program.pin, *[None] * (len(program.args) - 1)
     step = jaxshard.autoshard(
         program.function, in_shardings=pins, memory_budget=program.budget, **options
@@ -179,6 +194,7 @@ def check(program: Program, platform: str, compiles: bool) -> str:
     assert not program.has_kernel or KERNEL_CALL.search(text), "It does not call its kernel."
     plan = step.plan(*program.args)
     assert not plan.in_shardings[0].is_fully_replicated, "The first argument is not split."
+    assert not program.holds_state or plan.host_bytes, "Nothing is on the host."
     collectives = (step.verify(*program.args) if compiles else plan).collectives
     kinds = {collective.kind for collective in collectives}
     assert kinds <= program.collectives, f"It needs no {kinds - program.collectives}."
