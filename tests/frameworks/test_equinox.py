@@ -52,14 +52,18 @@ def test_error_if_can_be_planned_for_an_absent_machine():
     assert is_split(plan.out_shardings)
 
 
+@pytest.mark.filterwarnings("ignore:Some donated buffers")  # the batch
 def test_score_takes_filter_jit_with_its_donation():
     def step(model, x):
         grads = eqx.filter_grad(lambda model: jnp.mean(jax.vmap(model)(x) ** 2))(model)
         return eqx.apply_updates(model, grads)
 
     model, x = eqx.nn.MLP(16, 8, 512, 2, key=jax.random.key(0)), jax.device_put(X, on(mesh(8), "x"))
-    kept, donated = (
-        jaxshard.score(eqx.filter_jit(step, donate=how), model, x).given for how in ("none", "all")
-    )
+    keeping, donating = (eqx.filter_jit(step, donate=how) for how in ("none", "all"))
+    kept, donated = (jaxshard.score(each, model, x).given for each in (keeping, donating))
     assert {each.kind for each in kept.collectives} == {"all-reduce"}
-    assert kept.peak_bytes - donated.peak_bytes >= 512 * 512 * 4
+    assert kept.plan.peak_bytes - donated.plan.peak_bytes >= 512 * 512 * 4
+    memory = donating.lower(model, x).compile().compiled.memory_analysis()
+    fresh = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    peak = memory.argument_size_in_bytes + memory.temp_size_in_bytes + fresh
+    assert donated.peak_bytes == pytest.approx(peak, abs=16)  # Equinox adds a scalar result.
