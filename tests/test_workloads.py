@@ -62,7 +62,7 @@ def test_matches_jit_over_three_steps_and_is_really_sharded(name):
     predicted = as_on_cpu(report.predicted_collective_bytes)
     assert predicted and report.compiled_collective_bytes == pytest.approx(predicted, rel=0.1)
     files = {each.source.partition(":")[0] for each in (*plan.collectives, *report.collectives)}
-    assert files <= {f"{name}.py", "common.py", "llama.py", "llama_flash.py"}
+    assert files <= {f"{name}.py", "common.py", "sharding.py", "llama.py", "llama_flash.py"}
     for argnum, value in zip(work.donate_argnums, got[0]):
         held = [x.sharding for x in jax.tree.leaves(value)]
         assert held == jax.tree.leaves(plan.in_shardings[argnum])
