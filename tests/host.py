@@ -122,7 +122,7 @@ def failing_compile():
     sharded = jaxshard.autoshard(step, stages=2, hardware=EAGER, recompute=[])
     if jax.process_index() == 1:
         failing = mock.Mock(side_effect=OSError("disk full"))
-        mock.patch("jaxshard._api.executables.pipeline.compile_annotated", failing).start()
+        mock.patch("jaxshard._api.executables.executable.compile_annotated", failing).start()
     try:
         sharded(*args)
     except OSError as error:
