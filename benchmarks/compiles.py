@@ -38,6 +38,7 @@ from .referee.score import COMPILER_OPTIONS
 from .workloads import llama_flash, moe_dropless
 
 KERNEL_CALL = re.compile(r"tpu_custom_call|triton|fmha")
+MACHINES = {"tpu": "tpu-v5e:2x4", "gpu": "h100:1x8"}
 SUMS = frozenset({"all-reduce", "reduce-scatter"})
 ANY = SUMS | {"all-gather", "all-to-all", "collective-permute"}
 
@@ -178,12 +179,13 @@ def memory_programs() -> Iterator[Program]:
 
 def check(program: Program, platform: str, compiles: bool) -> str:
     """Returns the compiled program's collectives, in words."""
-    if compiles:
+    # Compile-only GPUs cannot take arguments in host memory, so that machine is named instead.
+    if compiles and not program.holds_state:
         devices = tpu.devices("v5e:2x4") if platform == "tpu" else gpu.devices(8)
         options = {"mesh": Mesh(devices.ravel(), "x")}
         options["compiler_options"] = COMPILER_OPTIONS[platform]
     else:
-        options = {"mesh": AbstractMesh((8,), ("x",)), "hardware": "tpu-v5e:2x4"}
+        options = {"mesh": AbstractMesh((8,), ("x",)), "hardware": MACHINES[platform]}
     if program.holds_state:
         options |= {"offload": "all", "donate_argnums": (1, 2)}
     pins = program.pin, *[None] * (len(program.args) - 1)

@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 
 import jax
 import numpy as np
-from jax.sharding import AbstractDevice, AbstractMesh, Mesh
+from jax.sharding import AbstractDevice, AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jaxshard._machine.detect import Device, chip_of, described, detected, platform_of
 from jaxshard._machine.hardware import Hardware, assumed_hardware, hardware_of, nearest_hardware
 from jaxshard._machine.meshes import LogicalMesh, Topology
 from jaxshard._machine.record import chip_named
 from jaxshard._plan.plan import Plan
+from jaxshard._program.program import ON_HOST
 from jaxshard._program.specs import AnyMesh
 from jaxshard._sharding.backends import BACKENDS, Backend
 
@@ -42,6 +43,12 @@ class Target:
         return self.devices is not None and (
             self.platform == "cpu" or self.devices[0] in jax.devices()
         )
+
+    @property
+    def keeps_memory_kinds(self) -> bool:
+        """Compile-only GPUs list no memories, so JAX drops the kind from their shardings."""
+        mesh = self.any_mesh()
+        return NamedSharding(mesh, PartitionSpec(), memory_kind=ON_HOST).memory_kind == ON_HOST
 
     def fixed_mesh(self) -> LogicalMesh | None:
         """The user's mesh, as positions in the topology. `None` if the mesh is to be chosen."""

@@ -8,7 +8,7 @@ from dataclasses import replace
 import jax
 from jax.extend.core import JaxprEqn
 
-from jaxshard._errors import warn
+from jaxshard._errors import PlanError, warn
 from jaxshard._plan.budget import default_budget, does_not_fit
 from jaxshard._plan.plan import Plan
 from jaxshard._plan.reports.strategies import list_strategies
@@ -102,6 +102,11 @@ class SingleDriver(TracedDriver):
         return planner
 
     def _new_planner(self, rewrites: Rewrites) -> Planner | None:
+        if rewrites.hosted and not self.target.keeps_memory_kinds:
+            raise PlanError(
+                'offload="all" needs arguments in host memory, and these devices have none. If '
+                'they are compile-only, name the machine instead, as in hardware="h100:1x8".'
+            )
         if (program := rewritten(self._program, rewrites)) is None:
             return None
         return Planner(program, rewrites, self.target, self._options, self._debugger)
