@@ -1,10 +1,12 @@
 """The solver against brute force and against the plain ILP, on seeded random problems."""
 
+import gc
 import itertools
 import math
 import time
 from dataclasses import replace
 
+import cvxpy
 import numpy as np
 import pytest
 
@@ -12,12 +14,14 @@ import jaxshard
 from benchmarks.iopddl.branch import BranchingSearch, SizeTree
 from benchmarks.iopddl.messages import CarefulPassing
 from benchmarks.solver import winning_problem
+from jaxshard._collector import collector_paused
 from jaxshard._solver.ilp import solve_exactly
 from jaxshard._solver.limits import Limits
 from jaxshard._solver.messages import MessagePassing
 from jaxshard._solver.presolve import eliminate
 from jaxshard._solver.problem import Costs, Problem, Term
 from jaxshard._solver.solve import solve
+from jaxshard._solver.sparse_ilp import IntegerProgram
 
 from .support import FRUGAL, mesh, mlp_args, mlp_step
 
@@ -226,3 +230,17 @@ def test_is_repeatable():
     assert not first.timed_out
     assert first.assignment.tolist() == second.assignment.tolist()
     assert replace(first, assignment=None) == replace(second, assignment=None)
+
+
+def test_solved_programs_are_freed_while_the_collector_is_paused():
+    def held():
+        return sum(type(each) is cvxpy.Problem for each in gc.get_objects())
+
+    costs = random_problem(0, nodes=6).costs
+    program = IntegerProgram(costs, [np.arange(len(node)) for node in costs.nodes])
+    with collector_paused():
+        assert program.relax(EXACT)
+        after_one = held()
+        for _ in range(10):
+            program.relax(EXACT)
+        assert held() <= after_one + 1

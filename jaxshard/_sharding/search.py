@@ -45,6 +45,8 @@ _MOST_CLASSES = 2000
 """A program with more has few repeats, and its last percent would cost more than all the rest."""
 _WORTH_REFINING = 0.05
 """The share of the step that must be overhead for a third axis to be tried."""
+WORTH_LEANING = 0.02
+"""The share of memory that a search must be able to save, if it is sure not to fit."""
 _MOST_REFINEMENTS = 2
 _MOST_FREE_AXES = 3
 _SWEEPS = 2
@@ -120,7 +122,8 @@ class MeshSearch:
 
     def from_leanest(self, budget: float, limits: Limits, bound: float) -> SolvedMesh:
         """For when `fitting` finds only a `bound`: the leanest plan, made faster if it fits."""
-        best = self._leanest(limits if limits.has_fallback else replace(limits, deadline=math.inf))
+        patient = limits if limits.has_fallback else replace(limits, deadline=math.inf)
+        best = self._leanest(budget, patient)
         if best.solution.peak > budget:
             return best
         solution = solve(best.problem, budget, limits, start=best.solution.assignment)
@@ -185,17 +188,20 @@ class MeshSearch:
             stale = stale + 1 if standings.leader is leader else 1
         return standings
 
-    def _leanest(self, limits: Limits) -> SolvedMesh:
+    def _leanest(self, budget: float, limits: Limits) -> SolvedMesh:
         """The plan with the least peak memory that the search finds.
 
-        It ignores the budget, so with no deadline the peak that it reports can always be met.
+        A larger budget only adds meshes to it, so with no deadline the peak that it reports can
+        always be met. On the user's mesh each step starts from the last, so there none is skipped.
         """
         solved_meshes: list[SolvedMesh] = []
 
         def lean_on(entry: _Entrant) -> SolvedMesh:
             limits.check_time()
             mesh_costs, problem = self._state_problem(entry, "finding the least memory on")
-            if all(problem.least_peak() < other.solution.peak for other in solved_meshes):
+            least = problem.least_peak()
+            share = 1 if self.fixed_mesh or least <= budget else 1 - WORTH_LEANING
+            if all(least < share * other.solution.peak for other in solved_meshes):
                 solved_meshes.append(
                     SolvedMesh(entry.mesh, mesh_costs, problem, solve(problem, 0, limits))
                 )

@@ -8,6 +8,7 @@ constraints of `ilp.py` are the rows of two matrices:
     fits                                          is `memory_rows`, for some times only
 """
 
+import gc
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -152,6 +153,8 @@ class IntegerProgram:
 
         if limits.seconds_left() <= 0 or len(self._open) == 0:
             return None
+        # Planning pauses the collector, and the last program's cycles still hold HiGHS's memory.
+        gc.collect(generation=0)
         binary = np.flatnonzero(self._open < self._node_count)
         shape = len(self._open)
         variables = cvxpy.Variable(shape, bounds=[0, 1], integer=(binary,) if integral else False)

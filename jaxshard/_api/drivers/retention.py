@@ -23,7 +23,7 @@ from jaxshard._program.residuals.candidates import Residuals
 from jaxshard._sharding.decisions import Decisions
 from jaxshard._sharding.retention.ilp import RetentionProblem, Room
 from jaxshard._sharding.retention.prices import prices_of
-from jaxshard._sharding.search import MeshSearch
+from jaxshard._sharding.search import WORTH_LEANING, MeshSearch
 from jaxshard._solver.limits import Limits, OutOfTime
 
 AS_WRITTEN = Retention()
@@ -133,7 +133,7 @@ class RetentionSearch:
 
     def _last_resort(self, leanest: Sequence[Retention], bound: float) -> ShardedChoice:
         """Has the compiler squeeze, or else finds the least memory. That is slow, so a choice is
-        skipped if it can neither fit nor be the leanest. `bound` is that of the program as written.
+        skipped if it can neither fit nor be much leaner. `bound` is that of the program as written.
         """
         if self.search_for(AS_WRITTEN).can_squeeze:
             return replace(self, search_for=lambda each: self.search_for(each).squeezed()).fastest()
@@ -141,7 +141,7 @@ class RetentionSearch:
         for retention in *reversed(leanest), AS_WRITTEN:
             search = self.search_for(retention)
             least = min((each.peak for each in found), default=math.inf)
-            if search.least_bytes() <= max(self.room.device, least):
+            if search.least_bytes() <= max(self.room.device, (1 - WORTH_LEANING) * least):
                 known = bound if retention == AS_WRITTEN else math.inf
                 solved = search.from_leanest(self.room.device, self.limits, known)
                 choice = ShardedChoice(retention, Decisions(search.model, solved))
