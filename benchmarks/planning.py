@@ -9,6 +9,7 @@ import importlib
 import json
 import os
 import resource
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -20,6 +21,8 @@ import jax
 import jaxshard
 
 from .workloads import NAMES, gpt2_train
+
+ROUNDS = 3
 
 
 def measure(name: str, hardware: str, layers: int = 0) -> dict[str, float]:
@@ -56,7 +59,8 @@ def fresh(*case: object) -> dict[str, float]:
 
 
 def compare(label: str, first: tuple, second: tuple) -> None:
-    print(f"{label}: {fresh(*first)['seconds'] / fresh(*second)['seconds']:.2f}\n")
+    ratios = [fresh(*first)["seconds"] / fresh(*second)["seconds"] for _ in range(ROUNDS)]
+    print(f"{label}: {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})\n")
 
 
 def main() -> None:

@@ -6,7 +6,7 @@ import math
 import time
 from dataclasses import replace
 
-import cvxpy
+import highspy
 import numpy as np
 import pytest
 
@@ -234,7 +234,7 @@ def test_is_repeatable():
 
 def test_solved_programs_are_freed_while_the_collector_is_paused():
     def held():
-        return sum(type(each) is cvxpy.Problem for each in gc.get_objects())
+        return sum(type(each) is highspy.Highs for each in gc.get_objects())
 
     costs = random_problem(0, nodes=6).costs
     program = IntegerProgram(costs, [np.arange(len(node)) for node in costs.nodes])
