@@ -236,6 +236,17 @@ def test_a_ragged_dot_with_no_kernel_pays_for_every_group():
     assert "by every group" in on_a_gpu.notes[0] and not on_a_tpu.notes
 
 
+def test_a_ragged_dot_with_no_kernel_writes_and_reads_a_copy_of_its_rows_for_every_group():
+    """With one column there is next to no arithmetic, so the copies are all of the time."""
+    rows, groups = shaped(2**16, 1024, dtype=jnp.bfloat16), 128
+    args = rows, shaped(groups, 1024, 1, dtype=jnp.bfloat16), shaped(groups, dtype=jnp.int32)
+    dot, negation = (
+        jaxshard.autoshard(function, hardware="h100:1x1").plan(*arguments).compute_seconds
+        for function, arguments in ((lax.ragged_dot, args), (jnp.negative, [rows]))
+    )
+    assert dot == pytest.approx(groups * negation, rel=0.02)
+
+
 @pytest.mark.parametrize("bias_shape", [None, (1, 8, 256, 256), (4, 1, 256, 256)])
 def test_cudnn_attention_is_split_by_batch_and_heads_alone(bias_shape, monkeypatch):
     pretend_cudnn(monkeypatch)

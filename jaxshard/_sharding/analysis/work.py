@@ -10,6 +10,7 @@ from jaxshard._program.graph import Exchange, Graph, Kind, Multiplier, Op, Role,
 from ..groups import Grouping, Member, Place
 from .fusion import Fusion
 from .memory_order import DirectRead, StoredOperand
+from .ragged_dots import masked_copies
 from .transfers import HostTransfer
 
 _MOVE_NOTHING = {Kind.ARGUMENT, Kind.CONSTANT, Kind.LITERAL, Kind.ALIAS, Kind.ENTER, Kind.SLOT}
@@ -41,6 +42,8 @@ class KernelRun(NamedTuple):
     """As `Op.shards`. The FLOPs are those of all the shards."""
     groups: int
     """Of a `ragged_dot`. Otherwise 1."""
+    masked: tuple[Place, ...]
+    """The copies of its rows that a `ragged_dot` needs where there is no kernel for it."""
     multiplier: Multiplier
 
 
@@ -154,7 +157,8 @@ def kernel_run(graph: Graph, grouping: Grouping, index: int) -> KernelRun:
     operands = (member.operand(graph, op, i) for i in range(len(op.operands)))
     results = (grouping.origins[value] for value in op.results)
     groups = graph.tensors[op.operands[2]].shape[-1] if Trait.RAGGED in op.traits else 1
-    return KernelRun((*operands, *results), op.flops, op.shards, groups, op.multiplier)
+    masked = masked_copies(graph, grouping, index)
+    return KernelRun((*operands, *results), op.flops, op.shards, groups, masked, op.multiplier)
 
 
 def _traffic(

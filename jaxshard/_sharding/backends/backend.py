@@ -36,7 +36,7 @@ OrderedOps = Iterable[tuple[int, tuple[int, ...]]]
 class Backend:
     # Compute.
     has_ragged_kernel: bool = True
-    """Whether a `ragged_dot` multiplies each row by its own group alone. See `ragged_dots.py`."""
+    """Whether a `ragged_dot` multiplies each row by its own group alone."""
     fuses_into_matmul: bool = False
     """Whether the elementwise ops before and after a matmul run inside it."""
     sector_bytes: int = 0

@@ -68,9 +68,13 @@ class ComputeCosts:
             * self._calibration.kernel_efficiency
             * self._speed(kernel.multiplier)
         )
-        flops = kernel.flops * (1 if self.backend.has_ragged_kernel else kernel.groups)
-        traffic = sum(map(self.shard_bytes, kernel.arrays))
-        return np.maximum(flops / ways / rate, traffic / self.bandwidth)
+        groups, masked = (
+            (1, ()) if self.backend.has_ragged_kernel else (kernel.groups, kernel.masked)
+        )
+        # The masked copies are written before the product starts, and read while it runs.
+        copying = sum(map(self.shard_bytes, masked)) / self.bandwidth
+        streaming = sum(map(self.shard_bytes, kernel.arrays)) / self.bandwidth + copying
+        return copying + np.maximum(kernel.flops * groups / ways / rate, streaming)
 
     def reorder_accesses(self, read: StoredOperand) -> np.ndarray:
         """The accesses that it takes to copy a dot's operand into a memory order that suits it.
