@@ -40,10 +40,9 @@ class KernelRun(NamedTuple):
     flops: float
     shards: int
     """As `Op.shards`. The FLOPs are those of all the shards."""
-    groups: int
-    """Of a `ragged_dot`. Otherwise 1."""
     masked: tuple[Place, ...]
-    """The copies of its rows that a `ragged_dot` needs where there is no kernel for it."""
+    """The copies of its rows that a `ragged_dot` needs where there is no kernel for it. The
+    first dimension of each is the groups."""
     multiplier: Multiplier
 
 
@@ -156,9 +155,8 @@ def kernel_run(graph: Graph, grouping: Grouping, index: int) -> KernelRun:
     op, member = graph.ops[index], grouping.members[index]
     operands = (member.operand(graph, op, i) for i in range(len(op.operands)))
     results = (grouping.origins[value] for value in op.results)
-    groups = graph.tensors[op.operands[2]].shape[-1] if Trait.RAGGED in op.traits else 1
     masked = masked_copies(graph, grouping, index)
-    return KernelRun((*operands, *results), op.flops, op.shards, groups, masked, op.multiplier)
+    return KernelRun((*operands, *results), op.flops, op.shards, masked, op.multiplier)
 
 
 def _traffic(

@@ -68,9 +68,8 @@ class ComputeCosts:
             * self._calibration.kernel_efficiency
             * self._speed(kernel.multiplier)
         )
-        groups, masked = (
-            (1, ()) if self.backend.has_ragged_kernel else (kernel.groups, kernel.masked)
-        )
+        masked = () if self.backend.has_ragged_kernel else kernel.masked
+        groups = masked[0].tensor.shape[0] if masked else 1
         # The masked copies are written before the product starts, and read while it runs.
         copying = sum(map(self.shard_bytes, masked)) / self.bandwidth
         streaming = sum(map(self.shard_bytes, kernel.arrays)) / self.bandwidth + copying
