@@ -16,7 +16,7 @@ from jax.sharding import AxisType, NamedSharding, use_abstract_mesh
 
 from .compat import CALLS, is_computed_elsewhere, scan_parts
 from .scopes import is_users, located, users_line
-from .traversal import check_size, standard_promotion
+from .traversal import check_size, standard_promotion, types_of
 
 Atom = Var | Literal
 
@@ -42,15 +42,13 @@ class Builder:
         self.guards: dict[JaxprEqn, tuple[Guard, ...]] = {}
         """For each equation inlined from a `cond`, the conditions under which it would have run."""
         self._inlined, self._inlines_pins = inlined, inlines_pins
+        self._traced_once = functools.cache(_traced)
 
     def call(
         self, function: Callable[..., Any], *operands: Atom, site: JaxprEqn | None = None
     ) -> list[Atom]:
         """Traces `function` on `operands`, appends its equations, and returns its flat results."""
-        with standard_promotion():
-            jaxpr = jax.make_jaxpr(function)(*(operand.aval for operand in operands))
-        check_size(jaxpr.jaxpr, "The function")
-        return self.splice(jaxpr, operands, site)
+        return self.splice(_traced(function, *types_of(operands)), operands, site)
 
     def splice(
         self, closed: ClosedJaxpr | Jaxpr, operands: Sequence[Atom], site: JaxprEqn | None = None
@@ -75,7 +73,7 @@ class Builder:
             if name == "cond" and not (equation.effects or is_by_platform):
                 return self._all_branches(equation, operands)
             if name == "scan" and equation.params["length"] == 1:
-                return self._single_trip(equation, operands)
+                return self.single_trip(equation, operands)
             if name not in ("cond", "scan"):
                 body = equation.params.get("call_jaxpr") or equation.params["jaxpr"]
                 operands = self._pinned(operands, equation, "in_shardings")
@@ -88,6 +86,13 @@ class Builder:
     def apply(self, site: JaxprEqn | None, function: Callable[..., Any], *operands: Atom) -> Atom:
         """Like `call`, for a `function` that has a single result."""
         (result,) = self.call(function, *operands, site=site)
+        return result
+
+    def apply_alike(
+        self, site: JaxprEqn | None, function: Callable[..., Any], *operands: Atom
+    ) -> Atom:
+        """Like `apply`, but traces `function` only once for each list of operand types."""
+        (result,) = self.splice(self._traced_once(function, *types_of(operands)), operands, site)
         return result
 
     def barrier(self, atoms: Sequence[Atom], site: JaxprEqn) -> list[Atom]:
@@ -158,13 +163,28 @@ class Builder:
             results += self.append(put, [operand], [result.aval], **own)
         return results
 
-    def _single_trip(self, scan: JaxprEqn, operands: Sequence[Atom]) -> list[Atom]:
-        """Inlines the body of a scan of length 1."""
+    def single_trip(self, scan: JaxprEqn, operands: Sequence[Atom]) -> list[Atom]:
+        """Inlines the body of `scan` once. The stacks among `operands` have a length of 1."""
         parts = scan_parts(scan)
-        rows = [self.apply(scan, lambda x: x.squeeze(0), x) for x in operands[parts.stacks]]
+        rows = [self.apply_alike(scan, drop_leading_axis, x) for x in operands[parts.stacks]]
         results = self.splice(scan.params["jaxpr"], [*operands[: parts.stacks.start], *rows], scan)
-        ys = [self.apply(scan, lambda y: y[None], y) for y in results[parts.carry_count :]]
+        ys = [self.apply_alike(scan, add_leading_axis, y) for y in results[parts.carry_count :]]
         return [*results[: parts.carry_count], *ys]
+
+
+def _traced(function: Callable[..., Any], *types: Any) -> ClosedJaxpr:
+    with standard_promotion():
+        closed = jax.make_jaxpr(function)(*types)
+    check_size(closed.jaxpr, "The function")
+    return closed
+
+
+def drop_leading_axis(row: jax.Array) -> jax.Array:
+    return row.squeeze(0)
+
+
+def add_leading_axis(row: jax.Array) -> jax.Array:
+    return row[None]
 
 
 def shape(atom: Atom) -> tuple[int, ...]:

@@ -80,6 +80,10 @@ class Rewrites:
     """The number of parts in which a layer of experts sorts its tokens, each part by itself."""
     microbatches: int = 1
     """The number of parts into which the batch is split, after the step is differentiated."""
+    unrolls_layers: bool = False
+    """Whether the scans over layers are unrolled inside the loop over microbatches."""
+    widens_products: bool = False
+    """Whether a matmul that yields a gradient does so in the dtype of the gradient's total."""
     paddable: tuple[int, ...] = ()
     """The positions of the arguments that may be split unevenly, and so become `PaddedArray`s."""
 

@@ -475,6 +475,11 @@ class Graph:
         """Returns the values that `Kind.STORE` ops write: loop carries and branch results."""
         return {op.operands[1] for op in self.ops if op.kind is Kind.STORE}
 
+    @property
+    def has_placeholders(self) -> bool:
+        """Whether placeholders stand for the calls that have a `sharding_rule`."""
+        return any(op.call for op in self.ops)
+
     def producers(self) -> list[int]:
         """Returns, for each value, the index of the op that defines it."""
         return [index for index, op in enumerate(self.ops) for _ in op.results]

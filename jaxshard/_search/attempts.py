@@ -74,7 +74,8 @@ class Choices:
             self.rewrites.microbatches > 1 and self.staging is None,
             self.rewrites.chunks > 1,
             self.rewrites.chunks > 4,
-            self.rewrites.partial_sums > 1,
+            self.rewrites.partial_sums > 1 or self.rewrites.widens_products,
+            self.rewrites.unrolls_layers,
             bool(self.rewrites.offloaded_state),
             self.remat != Remat(),
             self.has_memory_limit,
@@ -115,6 +116,10 @@ class Choices:
             yield f"tokens sorted in {self.rewrites.sorted_parts} parts"
         if self.rewrites.microbatches > 1:
             yield f"{self.rewrites.microbatches} microbatches"
+        if self.rewrites.unrolls_layers:
+            yield "layers unrolled"
+        if self.rewrites.widens_products:
+            yield "wide products"
         if self.rewrites.paddable:
             yield "arguments padded"
         if self.rewrites.chunks > 1:

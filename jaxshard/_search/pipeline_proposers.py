@@ -141,20 +141,28 @@ def recompute_by_value(job: Job, tried: Tried) -> Iterator[Choices]:
         yield replace(changed, mesh=best.solved.sharded.mesh)
 
 
-def partial_sums(job: Job, tried: Tried) -> Iterator[Choices]:
-    """Proposes to accumulate gradients on each device, and sum them across a stage's devices once
-    per step. This applies if the best pipeline sums them across devices for every microbatch."""
-    if (
-        not tried.pipelines.any_fits
-        or (best := tried.pipelines.best).choices.rewrites.partial_sums > 1
-    ):
+def cheaper_accumulation(job: Job, tried: Tried) -> Iterator[Choices]:
+    """Proposes to add each microbatch's gradients to their totals more cheaply. If the best
+    pipeline sums them across devices every time, each device keeps partial sums instead. On a GPU,
+    the matmuls that make the gradients also do the adding."""
+    if job.pipelines is None or not tried.pipelines.any_fits:
         return
+    best = tried.pipelines.best
     assert best.solved is not None
-    schedule = best.solved.problem.schedule
-    sums = best.solved.sharded.repeated_sums() if schedule.microbatches > 1 else None
-    if sums and sums.seconds / schedule.stage_count > 2 * WORTH_A_CHANGE * best.seconds:
-        changed = best.choices.with_staging(allowance=job.budget, has_optimal_cuts=True)
-        yield replace(changed.with_rewrites(partial_sums=sums.ways), mesh=None)
+    schedule, sharded = best.solved.problem.schedule, best.solved.sharded
+    is_changed = best.choices.rewrites.partial_sums > 1 or best.choices.rewrites.widens_products
+    is_planned_again = sharded.decisions.model.graph.has_placeholders and job.pipelines.allowed.mesh
+    if is_changed or is_planned_again or schedule.microbatches == 1:
+        return
+    sums = sharded.repeated_sums()
+    is_slow = sums and sums.seconds / schedule.stage_count > 2 * WORTH_A_CHANGE * best.seconds
+    widens = sharded.catalogue.split.has_narrow_gradients
+    changed = best.choices.with_rewrites(
+        partial_sums=sums.ways if sums and is_slow else 1,
+        widens_products=widens and sharded.decisions.mesh_costs.compute.backend.sums_in_matmuls,
+    )
+    if changed != best.choices:
+        yield replace(changed.with_staging(allowance=job.budget, has_optimal_cuts=True), mesh=None)
 
 
 def _with_stages(job: Job, stages: int) -> Choices:

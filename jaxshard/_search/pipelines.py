@@ -21,7 +21,7 @@ from jaxshard._pipeline.layers.recompute import Recompute, option_of
 from jaxshard._pipeline.routines.remat import choices as remat_options
 from jaxshard._pipeline.routines.remat import roofline_prices
 from jaxshard._pipeline.routines.routine import Routine
-from jaxshard._pipeline.routines.split import SplitStep, split_step
+from jaxshard._pipeline.routines.split import LayeredStep, SplitStep, by_layer, split_step
 from jaxshard._pipeline.routines.step import Step
 from jaxshard._pipeline.run.instructions import (
     InstructionList,
@@ -134,6 +134,7 @@ class PipelineVariants:
         self.program, self.target = program, replace(target, named_mesh=None)
         self._steps, self._counts = steps, counts
         self._first = Rewrites(microbatches=counts[0])
+        self._by_layer = functools.cache(self._new_by_layer)
         self.split = functools.cache(self._new_split)
         self._allowed = functools.cache(lambda rewrites: allowed_for(self.split(rewrites)))
         self._catalogue = functools.cache(self._new_catalogue)
@@ -287,9 +288,12 @@ class PipelineVariants:
         )
 
     def _new_split(self, rewrites: Rewrites) -> SplitStep:
-        step = self._steps(rewrites.microbatches)
+        return split_step(self._by_layer(rewrites.microbatches), self.program, rewrites)
+
+    def _new_by_layer(self, microbatches: int) -> LayeredStep:
+        step = self._steps(microbatches)
         assert isinstance(step, Step)
-        return split_step(step, self.program, rewrites)
+        return by_layer(step)
 
     def _new_catalogue(
         self, rewrites: Rewrites, splits_backward: bool, is_by_value: bool

@@ -24,6 +24,7 @@ from jaxshard._program.annotations import Remat
 from jaxshard._program.graph import Kind
 from jaxshard._rewrites.partial_sums import outermost_trips, repeated_sums
 from jaxshard._rewrites.remat.ilp import MemoryAllowance
+from jaxshard._rewrites.unrolling import seconds_in_nested_stacks
 from jaxshard._sharding.backends import BACKENDS
 from jaxshard._sharding.decisions import Decisions
 from jaxshard._sharding.mesh_search import WORTH_SAVING
@@ -48,6 +49,9 @@ bytes are in many small arrays, which are not worth moving."""
 _CLEAR_GAIN = 0.02
 """If the overlap options save more than this share of the step, the step is not solved again
 without them. Other shardings would win back only a part of the loss."""
+_WORTH_UNROLLING = 0.05
+"""A scan is unrolled only if copies of its stacks' rows take this share of the step. Each layer is
+then compiled by itself, so a smaller gain would not repay the wait."""
 _LEAST_PADDED = 2**20
 """An argument of fewer bytes than this never becomes a `PaddedArray`."""
 _LAYER_TRIES = 3
@@ -264,6 +268,35 @@ def partial_sums(job: Job, tried: Tried) -> Iterator[Choices]:
         yield _start(job, best.choices.base.with_rewrites(partial_sums=nodes))
 
 
+def unroll_layers(job: Job, tried: Tried) -> Iterator[Choices]:
+    """Proposes to unroll the scan over layers inside a loop over microbatches, if copying rows of
+    its stacks takes much of the step. An unrolled program is slow to plan, so it is tried last, on
+    one mesh, and only if there is memory to spare."""
+    best = _best_to_rewrite(job, tried)
+    if best is None or best.solved is None or not best.fits or _has_placeholders(best):
+        return
+    base, solved = best.choices.base, best.solved
+    backend = solved.mesh_costs.compute.backend
+    if not backend.sums_in_matmuls or _is_short_of_memory(tried, base):
+        return
+    if seconds_in_nested_stacks(solved) < _WORTH_UNROLLING * best.seconds:
+        return
+    unrolled = replace(
+        base.with_rewrites(unrolls_layers=True),
+        mesh=solved.solved.mesh,
+        has_overlap_options=job.first.has_overlap_options,  # No loop is left inside another.
+    )
+    sums = repeated_sums(solved, outermost_trips(solved.model.graph))
+    if sums is None or sums.seconds < WORTH_A_CHANGE * best.seconds:
+        yield unrolled.with_rewrites(widens_products=True)
+        return
+    in_parts = unrolled.with_rewrites(partial_sums=sums.ways, widens_products=True)
+    if sums.bytes < job.budget:
+        yield in_parts
+    if in_parts not in tried or tried[in_parts] is not tried.programs.best:
+        yield unrolled
+
+
 def stack_chains(job: Job, tried: Tried) -> Iterator[Choices]:
     """Proposes to stack alike chains of ops, if the step multiplies or factorizes matrices outside
     its derivatives, as an optimizer such as Muon does."""
@@ -422,7 +455,7 @@ def _best_to_rewrite(job: Job, tried: Tried) -> Attempt[Decisions] | None:
 def _has_placeholders(attempt: Attempt[Decisions]) -> bool:
     """Whether placeholders stand for the calls that have a `sharding_rule`. The step is traced and
     planned again once the splits of those calls are known."""
-    return attempt.solved is not None and any(op.call for op in attempt.solved.model.graph.ops)
+    return attempt.solved is not None and attempt.solved.model.graph.has_placeholders
 
 
 def _splits_weights_of_experts(solved: Decisions) -> bool:

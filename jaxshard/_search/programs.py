@@ -37,6 +37,8 @@ from jaxshard._rewrites.remat.candidates import Residuals, find_residuals, obsta
 from jaxshard._rewrites.remat.ilp import MemoryAllowance, RematProblem, lowest_peak_remat, prices_of
 from jaxshard._rewrites.remat.rewrite import with_remat
 from jaxshard._rewrites.stacking import with_chains_stacked
+from jaxshard._rewrites.unrolling import with_layers_unrolled
+from jaxshard._rewrites.wide_products import with_wide_products
 from jaxshard._sharding.backends import BACKENDS
 from jaxshard._sharding.decisions import Decisions
 from jaxshard._sharding.mesh_search import MeshSearch
@@ -64,7 +66,7 @@ class ProgramVariants:
         says. `is_propagated` and `batch_axes` restrict the shardings, as `Options` describes."""
         self.trace, self.target = trace, target
         self._is_propagated, self._batch_axes = is_propagated, batch_axes
-        self._rewritten = functools.cache(self._rewrite)
+        self._outcome = functools.cache(self._rewrite)
         self._residuals = functools.cache(self._find_residuals)
         self._models = functools.cache(self._build_model)
         # A mesh search holds the cost tables of every mesh, so only the latest is kept.
@@ -155,18 +157,12 @@ class ProgramVariants:
         parts = math.gcd(len(self.target.topology), *lengths)
         if not lengths or parts == 1 or program.is_explicit or not program.can_be_rewritten:
             return 1
-        if self._rewritten(layers, Rewrites(sorted_parts=parts)) is not None:
-            return parts
-        with program.tracing():
-            outcome = sorted_in_parts(program.jaxpr, parts)
-        return outcome if isinstance(outcome, Obstacle) else 1
+        outcome = self._outcome(layers, Rewrites(sorted_parts=parts))
+        return parts if isinstance(outcome, Program) else outcome or 1
 
     def obstacle_to_microbatches(self, count: int) -> Obstacle | None:
         """Says why the batch cannot be split into `count` microbatches, if it cannot."""
-        if self._rewritten((), Rewrites(microbatches=count)) is not None:
-            return None
-        with (program := self.trace(())).tracing():
-            outcome = split_batch(program, count)
+        outcome = self._outcome((), Rewrites(microbatches=count))
         return outcome if isinstance(outcome, Obstacle) else None
 
     def _is_first_of_its_base(self, choices: Choices) -> bool:
@@ -212,7 +208,11 @@ class ProgramVariants:
             if may_offload_state:
                 yield from obstacles_to_offloading(program)
 
-    def _rewrite(self, layers: tuple[str, ...], rewrites: Rewrites) -> Program | None:
+    def _rewritten(self, layers: tuple[str, ...], rewrites: Rewrites) -> Program | None:
+        outcome = self._outcome(layers, rewrites)
+        return outcome if isinstance(outcome, Program) else None
+
+    def _rewrite(self, layers: tuple[str, ...], rewrites: Rewrites) -> Program | Obstacle | None:
         if rewrites.offloaded_state and not self.target.keeps_memory_kinds:
             raise PlanError(
                 'offload="all" needs arguments in host memory, and these devices have none. If '
@@ -258,8 +258,9 @@ class ProgramVariants:
         return offloadable_state(self.trace(layers))
 
 
-def rewritten(program: Program, rewrites: Rewrites) -> Program | None:
-    """Applies `rewrites` in a fixed order. Returns `None` if one finds nothing to change."""
+def rewritten(program: Program, rewrites: Rewrites) -> Program | Obstacle | None:
+    """Applies `rewrites` in a fixed order. Returns `None` if one finds nothing to change, or the
+    `Obstacle` that prevents it."""
     if rewrites != Rewrites() and not program.can_be_rewritten:
         return None
     if rewrites.paddable:
@@ -267,19 +268,21 @@ def rewritten(program: Program, rewrites: Rewrites) -> Program | None:
         marked = (replace(leaf, is_paddable=i in rewrites.paddable) for i, leaf in leaves)
         program = replace(program, arguments=tuple(marked))
     chunks, sums, parts = rewrites.chunks, rewrites.partial_sums, rewrites.sorted_parts
-    steps: list[tuple[bool, Callable[[ClosedJaxpr], ClosedJaxpr | Obstacle | None]]] = [
-        (rewrites.drops_checkpoints, without_checkpoints),
-        (parts > 1, lambda jaxpr: sorted_in_parts(jaxpr, parts)),
-        (rewrites.stacks_chains, with_chains_stacked),
-        (chunks > 1, lambda jaxpr: in_chunks(jaxpr, chunks)),
-        (rewrites.microbatches > 1, lambda jaxpr: split_batch(program, rewrites.microbatches)),
-        (sums > 1, lambda jaxpr: with_partial_sums(jaxpr, sums)),
+    steps: list[tuple[bool, Callable[[Program], ClosedJaxpr | Obstacle | None]]] = [
+        (rewrites.drops_checkpoints, lambda own: without_checkpoints(own.jaxpr)),
+        (parts > 1, lambda own: sorted_in_parts(own.jaxpr, parts)),
+        (rewrites.stacks_chains, lambda own: with_chains_stacked(own.jaxpr)),
+        (chunks > 1, lambda own: in_chunks(own.jaxpr, chunks)),
+        (rewrites.microbatches > 1, lambda own: split_batch(own, rewrites.microbatches)),
+        (rewrites.unrolls_layers, lambda own: with_layers_unrolled(own.jaxpr)),
+        (sums > 1, lambda own: with_partial_sums(own.jaxpr, sums)),
+        (rewrites.widens_products, lambda own: with_wide_products(own.jaxpr)),
     ]
     with program.tracing():
         for rewrite in (rewrite for is_chosen, rewrite in steps if is_chosen):
-            jaxpr = rewrite(program.jaxpr)
+            jaxpr = rewrite(program)
             if jaxpr is None or isinstance(jaxpr, Obstacle):
-                return None
+                return jaxpr
             program = replace(program, jaxpr=jaxpr)
         if rewrites.offloaded_state:
             return with_state_on_host(program, rewrites.offloaded_state)

@@ -42,7 +42,7 @@ PROPOSERS: tuple[Proposer, ...] = (
     pipeline.separate_weight_pass,
     pipeline.optimal_cuts,
     pipeline.recompute_by_value,
-    pipeline.partial_sums,
+    pipeline.cheaper_accumulation,
     program.recompute_most,
     program.recompute_less,
     program.keep_all_residuals,
@@ -56,6 +56,7 @@ PROPOSERS: tuple[Proposer, ...] = (
     program.sort_all_tokens,
     program.limit_compiler_memory,
     program.drop_overlap_options,
+    _unless_a_pipeline_leads(program.unroll_layers),
     # These are slow, and are needed only when nothing else fits.
     program.lowest_peak,
     program.split_batch,

@@ -222,6 +222,8 @@ def rewrite_notes(rewrites: Rewrites) -> Iterator[str]:
         yield f"the largest temporary is computed in {count} chunks, by a scan"
     if (count := rewrites.microbatches) > 1:
         yield f"the batch is split into {count} microbatches"
+    if rewrites.unrolls_layers:
+        yield "the scan over layers is unrolled, so that no microbatch copies rows of its stacks"
     if (count := rewrites.partial_sums) > 1:
         yield f"accumulators hold {count} partial sums, which are added after their loop"
 

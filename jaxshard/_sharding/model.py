@@ -19,7 +19,7 @@ from jaxshard._program.graph import Graph, Kind, Trait
 from jaxshard._solver.problem import live_bytes
 
 from .analysis.batch import batch_arguments, batch_dimensions
-from .analysis.fusion import Fusion, fuse, with_siblings_merged
+from .analysis.fusion import Fusion, fuse, with_siblings_merged, with_sums_in_matmuls
 from .analysis.host_transfers import HostTransfer, host_transfers
 from .analysis.liveness import Buffer, Condition, live_buffers, residual_stacks
 from .analysis.memory_order import direct_reads
@@ -198,6 +198,8 @@ def build_model(graph: Graph, backend: Backend) -> Model:
     fusion = fuse(
         graph, grouping.free, barriers, backend.fuses_into_matmul, backend.postpones_matmuls
     )
+    if backend.sums_in_matmuls:
+        fusion = with_sums_in_matmuls(graph, fusion)
     if backend.merges_siblings:
         fusion = with_siblings_merged(graph, fusion)
     reads, transfers = list(direct_reads(graph, grouping)), host_transfers(graph, grouping)

@@ -11,7 +11,7 @@ from jax import lax
 
 import jaxshard
 from jaxshard._pipeline.layers.microbatches import PIPELINED, tracing_for
-from jaxshard._pipeline.routines.split import split_step
+from jaxshard._pipeline.routines.split import by_layer, split_step
 from jaxshard._pipeline.routines.step import read_step
 from jaxshard._pipeline.tasks import Phase
 from jaxshard._program.annotations import Rewrites
@@ -168,6 +168,6 @@ def test_the_routines_of_a_step_compute_the_step_with_no_plan(partial_sums):
     step, args = stacked_case()
     with tracing_for(PIPELINED):
         program = program_of(lambda *args: step(*args), *args)
-    split = split_step(read_step(program), program, Rewrites(partial_sums=partial_sums))
+    split = split_step(by_layer(read_step(program)), program, Rewrites(partial_sums=partial_sums))
     got = run_routines_in_order(split, jax.tree.leaves(args))
     assert_close(got, jax.tree.leaves(jax.jit(step)(*args)))

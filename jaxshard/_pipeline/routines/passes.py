@@ -32,9 +32,11 @@ from jaxshard._jaxpr.equations import (
     variables,
 )
 from jaxshard._jaxpr.fingerprint import fingerprint
+from jaxshard._program.annotations import Rewrites
 from jaxshard._rewrites.microbatches.loop import accumulated, total_type
 from jaxshard._rewrites.partial_sums import in_parts
 from jaxshard._rewrites.remat.candidates import Candidates, is_repeatable
+from jaxshard._rewrites.wide_products import widened
 
 from ..layers.recompute import Recompute, is_product_with_weights
 from ..tasks import Phase
@@ -81,9 +83,8 @@ class _Trace(Block):
         """The values of the forward pass that the backward pass computes again."""
         if recompute == "none":
             return set()
-        candidates = self.residuals.candidates
         if not isinstance(recompute, str):
-            return {candidates[number].var for number in recompute}
+            return {self.residuals.candidates[number].var for number in recompute}
         return {
             var
             for equation in self.equations[: self.turn]
@@ -102,13 +103,14 @@ class LayerPasses:
         step: Step,
         slices: Sequence[Slice],
         routines: Routines,
-        partial_sums: int,
+        rewrites: Rewrites,
         donors: Mapping[Var, Var],
     ) -> None:
-        """`partial_sums` is the number of parts in which each gradient is accumulated. Several
-        parts avoid an all-reduce in every microbatch (`_rewrites/partial_sums.py`). `donors` has,
-        for some results of the step, the argument that the result may overwrite."""
-        self._step, self._slices, self._routines, self._ways = step, slices, routines, partial_sums
+        """`rewrites` says how gradients are accumulated: in how many partial sums, and whether by
+        wide products. `donors` has, for some results of the step, the argument that the result may
+        overwrite."""
+        self._step, self._slices, self._routines = step, slices, routines
+        self._rewrites, partial_sums = rewrites, rewrites.partial_sums
         self.index = Var(jnp.int32(0).aval)
         """The number of the microbatch."""
         self.filled = dict(step.sinks if step.offset else {})
@@ -210,7 +212,11 @@ class LayerPasses:
         activations = [new for new, old in zip(inputs, own.inputs) if old not in is_shared]
         equations = [*forward.equations, *backward.equations]
         inputs = [*inputs, index, *filled.values()]
-        return _Trace(inputs, equations, outputs, [*activations, index], filled)
+        trace = _Trace(inputs, equations, outputs, [*activations, index], filled)
+        if not self._rewrites.widens_products:
+            return trace
+        adds = (each for each in backward.equations if not filled.keys().isdisjoint(each.outvars))
+        return widened(trace, operands_of(adds))
 
     def _flat(self, own: Slice) -> ClosedJaxpr:
         """Returns both passes of a layer as one jaxpr, with a marker between them. Its gradients
@@ -222,7 +228,7 @@ class LayerPasses:
         whole = Block(own.inputs, flat.equations, results, constants=flat.constants).jaxpr()
         shares = ((i, var) for i, var in enumerate(own.outputs) if var in self._step.totals)
         parted = [position for position, var in shares if rank(self.filled[var]) > rank(var)]
-        return in_parts(whole, parted, self._ways) if parted else whole
+        return in_parts(whole, parted, self._rewrites.partial_sums) if parted else whole
 
     def _template(self, layer: int, recompute: Recompute, splits: bool) -> Passes:
         """Returns the `Passes` of a layer on the variables of its trace. Identical layers reuse

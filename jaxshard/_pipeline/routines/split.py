@@ -12,7 +12,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,7 @@ from jax.extend.core import JaxprEqn, Var
 from jaxshard._jaxpr.equations import (
     Atom,
     Builder,
+    dtype,
     free_variables,
     needed,
     producers,
@@ -35,11 +36,11 @@ from jaxshard._rewrites.microbatches.loop import empty_total
 from jaxshard._rewrites.remat.candidates import Candidates
 
 from ..layers.recompute import Recompute
-from .owners import slice_layers
+from .owners import Slice, slice_layers
 from .passes import LayerPasses, Passes
 from .routine import RoutineCall, Routines
 from .step import Step
-from .unstack import LeafVariables, unstack
+from .unstack import LeafVariables, Unstacked, unstack
 
 
 def _assign_layers(
@@ -52,6 +53,7 @@ def _assign_layers(
     connected to no layer goes to the layer `last`.
     """
     layer_of, homes = dict[JaxprEqn, int](), dict(seeds)
+    taken = {equation: _arrays(equation.invars) for equation in after}
     for equation in reversed(before):
         layer = layer_of[equation] = min(homes.get(var, last) for var in equation.outvars)
         homes |= dict.fromkeys(equation.outvars, layer)
@@ -60,25 +62,25 @@ def _assign_layers(
     def place(equation: JaxprEqn, layer: int) -> None:
         layer_of[equation] = layer
         homes.update(dict.fromkeys(equation.outvars, layer))
-        homes.update({v: layer for v in _arrays(equation.invars) if v not in homes})
+        homes.update({v: layer for v in taken[equation] if v not in homes})
 
     def follow_operands() -> None:
         for equation in (equation for equation in after if equation not in layer_of):
-            operands = variables(equation.invars)
-            if placed := [var for var in _arrays(operands) if var in homes]:
+            if placed := [var for var in taken[equation] if var in homes]:
                 # A weight that several layers share lives with the first of them.
                 place(equation, homes[max(placed, key=lambda var: (size(var), -homes[var]))])
-            elif not _arrays([*operands, *equation.outvars]) and all(v in homes for v in operands):
+                continue
+            operands, is_scalar = variables(equation.invars), not taken[equation]
+            if is_scalar and not _arrays(equation.outvars) and all(v in homes for v in operands):
                 layers = {homes[var] for var in operands}
                 place(equation, layers.pop() if len(layers) == 1 else last)
 
     follow_operands()
     for equation in reversed(after):
-        wanted = [homes[var] for var in _arrays(equation.outvars) if var in homes]
-        if wanted and equation not in layer_of:
-            place(equation, wanted[0])
-        elif equation in layer_of:
+        if equation in layer_of:
             place(equation, layer_of[equation])
+        elif wanted := [homes[var] for var in _arrays(equation.outvars) if var in homes]:
+            place(equation, wanted[0])
     follow_operands()
     for equation in after:
         place(equation, layer_of.get(equation, last))
@@ -148,6 +150,8 @@ class SplitStep:
     forced_cuts: tuple[int, ...]
     microbatches: int
     is_training: bool
+    has_narrow_gradients: bool
+    """Whether some gradients have a narrower dtype than the totals that they are added to."""
     before: tuple[RoutineCall, ...]
     after: tuple[RoutineCall, ...]
     arguments: tuple[LeafVariables, ...]
@@ -188,16 +192,29 @@ class SplitStep:
         return len(self.layer_names) - 2
 
 
-def split_step(whole: Step, program: Program, rewrites: Rewrites) -> SplitStep:
-    """Splits a step into small programs that each belong to one layer. `whole` is the result of
+class LayeredStep(NamedTuple):
+    """A step whose stacks are taken apart, with each layer's share of the loop's body."""
+
+    unstacked: Unstacked
+    slices: Sequence[Slice]
+
+
+def by_layer(whole: Step) -> LayeredStep:
+    """Does the part of `split_step` that does not depend on how gradients are accumulated."""
+    unstacked = unstack(whole)
+    step, slices = slice_layers(unstacked.step)
+    return LayeredStep(unstacked._replace(step=step), slices)
+
+
+def split_step(layered: LayeredStep, program: Program, rewrites: Rewrites) -> SplitStep:
+    """Splits a step into small programs that each belong to one layer. `layered` comes from
     `read_step(program, rewrites.microbatches)`."""
-    step, arguments, results, joined = unstack(whole)
-    step, slices = slice_layers(step)
+    (step, arguments, results, joined), slices = layered
     routines, names = Routines(), step.layers.names
     donated = {v for leaf, p in zip(program.arguments, arguments) if leaf.donated for v in p.vars}
     states = [(step.results[r], step.arguments[a]) for r, a in step.carried.items()]
     donors = {result: argument for result, argument in states if argument in donated}
-    layers = LayerPasses(step, slices, routines, rewrites.partial_sums, donors)
+    layers = LayerPasses(step, slices, routines, rewrites, donors)
     seeds: dict[Var, int] = {}
     for layer, own in reversed(list(enumerate(slices))):
         ports = filter(layers.outside.__contains__, (*own.inputs, *own.outputs))
@@ -219,6 +236,7 @@ def split_step(whole: Step, program: Program, rewrites: Rewrites) -> SplitStep:
         forced_cuts=step.layers.forced_cuts,
         microbatches=step.microbatches,
         is_training=step.is_training,
+        has_narrow_gradients=any(dtype(v) != dtype(layers.filled.get(v, v)) for v in step.totals),
         before=tuple(calls("preparation", before, layer_of, wanted, {})),
         after=tuple(calls("update", after, layer_of, set(returned), donors)),
         arguments=arguments,

@@ -2,12 +2,8 @@
 
 The axis that a scan of layers runs over is followed through the whole step: to the gradient, and
 through the optimizer to its state. Every value on the way becomes one variable for each row, and
-every op is repeated for each row. A row keeps the stacked axis, with a length of 1:
-
-    w: f32[2, 8, 8]      becomes    w0, w1: f32[1, 8, 8]
-    w - 0.1 * g                     w0 - 0.1 * g0, w1 - 0.1 * g1
-
-An op that cannot work row by row has its operands concatenated again.
+every op is repeated for each row (`_jaxpr/rows.py`). An op that cannot work row by row has its
+operands concatenated again.
 """
 
 import functools
@@ -22,25 +18,30 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
-from jaxshard._jaxpr.blocks import Block, Names, Rewriter, rewrite
+from jaxshard._jaxpr.blocks import Block, Names, rewrite
 from jaxshard._jaxpr.compat import CALLS, scan_parts
 from jaxshard._jaxpr.dimensions import (
     CHEAP,
-    COMBINERS,
     Dimension,
-    add_sliced,
-    dimensions,
     rows_taken,
     sliced_type,
 )
-from jaxshard._jaxpr.equations import Atom, as_function, dtype, rank, renamed, shape, variables
+from jaxshard._jaxpr.equations import (
+    Atom,
+    add_leading_axis,
+    as_function,
+    drop_leading_axis,
+    dtype,
+    rank,
+    renamed,
+    shape,
+    variables,
+)
+from jaxshard._jaxpr.rows import RowWriter, row_dimensions
 
 from .step import Step, Total
 
 Axis = tuple[Var, int]
-
-_BY_ROWS = CHEAP - {"iota", "slice"} | {"dot_general"}
-"""The primitives that can be run on each layer's row of a stack. `rows_taken` handles slices."""
 
 
 class LeafVariables(NamedTuple):
@@ -104,7 +105,7 @@ def _alignments(step: Step, scanned: set[Var]) -> Iterator[list[Axis]]:
     """Yields lists of (value, axis) pairs. The axes in one list are all the same dimension. Either
     one op connects them, or they belong to one array as seen inside and outside the loop."""
     for equation in (*step.before, *step.body, *step.after):
-        for each in _dimensions(equation):
+        for each in row_dimensions(equation):
             ends = zip((*equation.invars, *equation.outvars), (*each.operands, each.result))
             yield [(x, axis) for x, axis in ends if isinstance(x, Var) and axis is not None]
         # A slice such as `stack[:4]`, for a scan over some of the layers, keeps the axis.
@@ -118,21 +119,16 @@ def _alignments(step: Step, scanned: set[Var]) -> Iterator[list[Axis]]:
             yield from ([(first, axis), (second, axis + offset)] for axis in range(rank(first)))
 
 
-class _Unstacker(Rewriter):
-    """Rewrites a step so that each stack of layers is computed row by row. `names` maps an old
-    value to its new value as one array, and `rows` maps it to its separate rows."""
+class _Unstacker(RowWriter):
+    """Rewrites a step so that each stack of layers is computed row by row."""
 
     def __init__(self, step: Step) -> None:
         super().__init__(CALLS)
         self.step, self.axes = step, _stacked_axes(step)
-        self.rows: dict[Axis, Sequence[Atom]] = {}
-        self.made_as_rows: dict[Var, int] = {}
-        """For each value that is computed as separate rows, the axis on which to join them."""
         self.layer_of: dict[JaxprEqn, int] = {}
         self.joined: list[JaxprEqn] = []
         self._zeros: dict[Any, Atom] = {}
         """A row of zeros of each type. The gradient of `w[0]` is mostly such rows."""
-        self._template = functools.cache(lambda f, *types: jax.make_jaxpr(f)(*types))
 
     def run(self) -> Unstacked:
         step = self.step
@@ -153,10 +149,8 @@ class _Unstacker(Rewriter):
         body = self._taken()
 
         self._rewrite(step.after)
-        staged = {(var.aval, self.axes[var]) for var in step.arguments if var in self.axes}
-        results = [
-            self._pieces(var, (var.aval, self.axes.get(var)) in staged) for var in step.results
-        ]
+        staged = {self._kind(var) for var in step.arguments if var in self.axes}
+        results = [self._pieces(var, self._kind(var) in staged) for var in step.results]
         flat = [[var for pieces in side for var in pieces.vars] for side in (arguments, results)]
         positions = [{var: i for i, var in enumerate(side)} for side in flat]
         carried = {
@@ -187,8 +181,10 @@ class _Unstacker(Rewriter):
         equations, self.equations = self.equations, []
         return equations
 
-    def _set_rows(self, var: Var, axis: int, rows: Sequence[Atom]) -> None:
-        self.rows[var, axis], self.made_as_rows[var] = rows, axis
+    def _kind(self, var: Var) -> tuple[Any, ...]:
+        """What a result must share with a stacked argument, to be returned as rows too. Whole types
+        will not do, since that of a pinned value also names a mesh."""
+        return shape(var), dtype(var), self.axes.get(var)
 
     def _define(self, var: Var) -> LeafVariables:
         """Returns the jaxpr variables that replace the input `var`. If `var` holds stacked layers,
@@ -196,13 +192,13 @@ class _Unstacker(Rewriter):
         if (axis := self.axes.get(var)) is None:
             return LeafVariables((var,))
         rows = tuple(Var(sliced_type(var, axis, 1)) for _ in range(shape(var)[axis]))
-        self._set_rows(var, axis, rows)
+        self.set_rows(var, axis, rows)
         return LeafVariables(rows, axis)
 
     def _pieces(self, var: Var, as_rows: bool) -> LeafVariables:
         if as_rows:
-            return LeafVariables(tuple(variables(self._rows(var, self.axes[var]))), self.axes[var])
-        return LeafVariables(tuple(variables([self._whole(var)])))
+            return LeafVariables(tuple(variables(self.rows(var, self.axes[var]))), self.axes[var])
+        return LeafVariables(tuple(variables([self.whole(var)])))
 
     def _constant(self, var: Var) -> Iterable[tuple[Var, Any]]:
         """Returns the constant `var` as `(variable, value)` pairs. A stack has a pair per row."""
@@ -219,8 +215,8 @@ class _Unstacker(Rewriter):
         is a stack of layers, each row gets a pair."""
         pieces, axis = self._define(inner)
         if axis is None:
-            return zip(pieces, variables([self._whole(outer)]))
-        return zip(pieces, variables(self._rows(outer, axis + rank(outer) - rank(inner))))
+            return zip(pieces, variables([self.whole(outer)]))
+        return zip(pieces, variables(self.rows(outer, axis + rank(outer) - rank(inner))))
 
     def _collected(self, inner: Var, outer: Var) -> Iterable[tuple[Var, Var]]:
         """Pairs the loop body's output `inner` with the `outer` variable that receives it. If
@@ -230,7 +226,7 @@ class _Unstacker(Rewriter):
         if pieces.axis is not None:
             self.axes[outer] = pieces.axis + rank(outer) - rank(inner)
         # Two outputs may have come to be one variable, or an input.
-        own = variables(self._emit(None, jnp.copy, var) for var in pieces.vars)
+        own = variables(self.apply_alike(None, jnp.copy, var) for var in pieces.vars)
         return zip(own, self._define(outer).vars)
 
     def _rewrite(self, equations: Sequence[JaxprEqn]) -> None:
@@ -242,10 +238,10 @@ class _Unstacker(Rewriter):
         if (taken := rows_taken(equation)) and self._axis(equation.invars[0]) == 0:
             return self._pick_rows(equation, taken)
         if (rows := self._rows_joined_by(equation)) is not None:
-            self._set_rows(equation.outvars[0], 0, rows)
+            self.set_rows(equation.outvars[0], 0, rows)
             return {}
         if dimension := self._layer_dimension(equation):
-            return self._by_rows(equation, dimension)
+            return self.by_rows(equation, dimension)
         self._as_a_whole(equation)
         return {}
 
@@ -260,16 +256,16 @@ class _Unstacker(Rewriter):
             return None
         if name == "stack" and params["axis"] == 0:
             return [
-                self._emit(equation, _add_leading_axis, self._whole(x)) for x in equation.invars
+                self.apply_alike(equation, add_leading_axis, self.whole(x)) for x in equation.invars
             ]
         if name == "concatenate" and params["dimension"] == 0:
-            return [row for x in equation.invars for row in self._rows(x, 0)]
+            return [row for x in equation.invars for row in self.rows(x, 0)]
         if name != "pad" or isinstance(filler := equation.invars[1], Var) or filler.val != 0:
             return None
         (low, high, interior), *others = params["padding_config"]
         if min(low, high) < 0 or interior or any(map(any, others)):
             return None
-        rows = self._rows(equation.invars[0], 0)
+        rows = self.rows(equation.invars[0], 0)
         if (kind := rows[0].aval) not in self._zeros:
             self._zeros[kind] = self.apply(equation, jnp.zeros_like, rows[0])
         return [*[self._zeros[kind]] * low, *rows, *[self._zeros[kind]] * high]
@@ -279,7 +275,7 @@ class _Unstacker(Rewriter):
         if any(x in self.axes and (x in self.names or x in self.made_as_rows) for x in operands):
             self.joined.append(equation)
         for var in operands:
-            self._whole(var, equation)
+            self.whole(var, equation)
         self.copy(equation)
         self._guard(equation)
         # A copy may be that of an output, which goes to its operand's layer.
@@ -295,7 +291,7 @@ class _Unstacker(Rewriter):
         if original not in self.step.guards or original.primitive.name in CHEAP:
             return
         equation, guards = self.equations.pop(), self.step.guards[original]
-        selectors = [self._whole(guard.selector) for guard in guards]
+        selectors = [self.whole(guard.selector) for guard in guards]
         operands = list(dict.fromkeys(variables(equation.invars)))
         body = as_function([equation], operands, equation.outvars)
 
@@ -317,94 +313,40 @@ class _Unstacker(Rewriter):
         axes = [self._axis(atom) for atom in (*equation.invars, *equation.outvars)]
         if all(axis is None for axis in axes):
             return None
-        for each in _dimensions(equation):
+        for each in row_dimensions(equation):
             if all(axis in (None, own) for axis, own in zip(axes, (*each.operands, each.result))):
                 return each
         return None
 
-    def _by_rows(self, equation: JaxprEqn, dimension: Dimension) -> Names:
-        """Runs `equation` on each layer's row. If it reduces over layers, merges the results."""
-        operands = [
-            itertools.repeat(self._whole(atom)) if axis is None else self._rows(atom, axis)
-            for atom, axis in zip(equation.invars, dimension.operands)
-        ]
-        (result,), rows = equation.outvars, list[Atom]()
-        ends = zip((*equation.invars, result), (*dimension.operands, dimension.result))
-        count = next(shape(atom)[axis] for atom, axis in ends if axis is not None)
-        for row in itertools.islice(zip(*operands), count):
-            terms = [x for x in row if x is not self._zeros.get(x.aval)] or row[:1]
-            if equation.primitive.name == "add_any" and len(terms) == 1:
-                rows += terms
-                continue
-            rows.append(add_sliced(self, equation, row, dimension, 1))
-            self._guard(equation)
-        if dimension.result is None:
-            combine = functools.partial(self._emit, equation, COMBINERS[equation.primitive.name])
-            return {result: functools.reduce(combine, rows)}
-        self._set_rows(result, dimension.result, rows)
-        return {}
+    def on_one_row(self, equation: JaxprEqn, operands: Sequence[Atom], along: Dimension) -> Atom:
+        terms = [x for x in operands if x is not self._zeros.get(x.aval)] or operands[:1]
+        if equation.primitive.name == "add_any" and len(terms) == 1:
+            return terms[0]
+        row = super().on_one_row(equation, operands, along)
+        self._guard(equation)
+        return row
 
     def _pick_rows(self, equation: JaxprEqn, taken: Sequence[range]) -> Names:
         """Replaces an op that selects rows of a stack. Its results become those rows' variables."""
-        rows, names = self._rows(equation.invars[0], 0), Names()
+        rows, names = self.rows(equation.invars[0], 0), Names()
         for result, span in zip(equation.outvars, taken):
             if len(span) != 1:
-                self._set_rows(result, 0, rows[span.start : span.stop])
+                self.set_rows(result, 0, rows[span.start : span.stop])
             elif equation.primitive.name == "unstack":
-                names[result] = self._emit(equation, _drop_leading_axis, rows[span.start])
+                names[result] = self.apply_alike(equation, drop_leading_axis, rows[span.start])
             else:
                 names[result] = rows[span.start]
         return names
 
     def _unroll(self, scan: JaxprEqn) -> Names:
         """Writes each trip of `scan` as a scan of length 1, so that the trips share one body."""
-        parts, trips = scan_parts(scan), []
-        given = [self._whole(atom) for atom in scan.invars[: parts.stacks.start]]
-        stacks = [self._rows(atom, 0) for atom in scan.invars[parts.stacks]]
-        carries, outputs = scan.outvars[: parts.carry_count], scan.outvars[parts.carry_count :]
-        types = [var.aval for var in carries] + [sliced_type(var, 0, 1) for var in outputs]
-        order = -1 if scan.params["reverse"] else 1
-        for layer, rows in [*enumerate(zip(*stacks), self.step.layers.of[scan])][::order]:
-            results = self.append(scan, [*given, *rows], types, length=1, unroll=1)
-            self.layer_of[self.equations[-1]] = layer
-            given[parts.carries] = results[: parts.carry_count]
-            trips.append(results[parts.carry_count :])
-        for var, made in zip(outputs, zip(*trips[::order])):
-            self._set_rows(var, 0, made)
-        return dict(zip(carries, given[parts.carries]))
+        count = scan_parts(scan).carry_count
+        types = [var.aval for var in scan.outvars[:count]]
+        types += [sliced_type(var, 0, 1) for var in scan.outvars[count:]]
 
-    def _whole(self, atom: Atom, site: JaxprEqn | None = None) -> Atom:
-        """Returns `atom` as one array. Its rows are concatenated, the first time that is needed."""
-        if isinstance(atom, Var) and atom in self.made_as_rows and atom not in self.names:
-            axis = self.made_as_rows[atom]
-            rows = self.rows[atom, axis]
-            self.names[atom] = self.apply(site, lambda *x: jax.lax.concatenate(x, axis), *rows)
-        return self.read([atom])[0]
+        def trip(row: int, operands: list[Atom]) -> list[Atom]:
+            results = self.append(scan, operands, types, length=1, unroll=1)
+            self.layer_of[self.equations[-1]] = self.step.layers.of[scan] + row
+            return results
 
-    def _rows(self, atom: Any, axis: int) -> Sequence[Atom]:
-        if isinstance(atom, Var) and (atom, axis) in self.rows:
-            return self.rows[atom, axis]
-        rows = self.call(
-            lambda x: [jax.lax.slice_in_dim(x, i, i + 1, axis=axis) for i in range(x.shape[axis])],
-            self._whole(atom),
-        )
-        if isinstance(atom, Var):
-            self.rows[atom, axis] = rows
-        return rows
-
-    def _emit(self, site: JaxprEqn | None, function: Any, *operands: Atom) -> Atom:
-        """Like `apply`, but traces `function` only once for each list of operand types."""
-        jaxpr = self._template(function, *(operand.aval for operand in operands))
-        return self.splice(jaxpr, operands, site)[0]
-
-
-def _dimensions(equation: JaxprEqn) -> list[Dimension]:
-    return dimensions(equation) if equation.primitive.name in _BY_ROWS else []
-
-
-def _drop_leading_axis(row: jax.Array) -> jax.Array:
-    return row.squeeze(0)
-
-
-def _add_leading_axis(row: jax.Array) -> jax.Array:
-    return row[None]
+        return self.unroll(scan, trip)

@@ -18,6 +18,7 @@ from jaxshard._program.graph import Graph, Kind, Op, Trait
 
 _FUSIBLE = {Kind.ELEMENTWISE, Kind.BROADCAST, Kind.VIEW, Kind.COPY, Kind.PIN}
 _FUSES_OPERANDS = _FUSIBLE | {Kind.REDUCE}
+_RELABELS = {Kind.BROADCAST, Kind.VIEW}
 _LONGEST_REPEATED_CHAIN = 20
 _SMALL_OPERANDS = 1.1  # room for the statistics and biases that a chain reads beside its input
 
@@ -48,6 +49,8 @@ class Fusion:
     siblings: Mapping[tuple[int, int], int] = field(default_factory=dict)
     """Maps `(value, fusion)` to an earlier fusion that reads the value on its behalf, because XLA
     merges the two into one kernel with several results."""
+    accumulating: Mapping[int, int] = field(default_factory=dict)
+    """Maps each matmul that adds its result to a total in place, as cuBLAS can, to that add."""
 
     def span(self, op: int) -> tuple[int, int]:
         """The times at which op `op` runs first and last. It may be repeated in many fusions."""
@@ -137,6 +140,27 @@ def with_siblings_merged(graph: Graph, fusion: Fusion) -> Fusion:
             else:
                 leaders[value] = root, needed[root]
     return replace(fusion, siblings=siblings)
+
+
+def with_sums_in_matmuls(graph: Graph, fusion: Fusion) -> Fusion:
+    """Returns `fusion` with `accumulating` filled in, for each dot that widens its result only to
+    add it to a stored total. Reshapes and transposes may lie between the dot and the add."""
+    ops, users, stored, accumulating = graph.ops, graph.users(), list(fusion.stored), {}
+    for index, op in enumerate(ops):
+        if Trait.DOT not in op.traits:
+            continue
+        (value,) = op.results
+        result, reader = graph.tensors[value], op
+        while len(users[value]) == 1 and (reader := ops[users[value][0]]).kind in _RELABELS:
+            value = reader.results[0]
+        is_wide = graph.tensors[op.operands[0]].element_bytes < result.element_bytes
+        is_added = reader.name == "add" and graph.tensors[reader.results[0]].size == result.size
+        if is_wide and is_added and len(users[value]) == 1:
+            others = (each for each in (*reader.operands, *reader.results) if each != value)
+            if all(stored[each] for each in others):
+                accumulating[index], stored[op.results[0]] = users[value][0], False
+    reads = {(value, root) for value, root in fusion.reads if stored[value]}
+    return replace(fusion, stored=stored, reads=reads, accumulating=accumulating)
 
 
 def is_stencil_shift(op: Op) -> bool:

@@ -52,7 +52,8 @@ class Matmul(NamedTuple):
     left: Place
     right: Place
     result: Place
-    writes_result: bool
+    result_accesses: int
+    """0 if the result is fused away, 1 if it is written, and 2 if it is added to a total."""
     sizes: tuple[int, ...]
     """The sizes of the batch, the rows, the columns and the depth."""
     roles: tuple[int, ...]
@@ -140,13 +141,14 @@ def count_work(
     works = defaultdict[Label, Work](no_work)
     unread = dict.fromkeys(fusion.reads, 1.0)
     kept = {argument.value for argument in graph.arguments if not argument.donated}
+    in_matmuls = set(fusion.accumulating.values())
     for index, label in labels.items():
         op, member, work = graph.ops[index], grouping.members[index], works[label]
         if op.kind in (Kind.ENTER, Kind.RESULT) and grouping.free[op.operands[0]]:
             work.accesses[member.operand(graph, op, 0)] += op.repeats
         if op.kind in _MOVE_NOTHING or not op.results or grouping.free[op.results[0]]:
             continue
-        if fusion.renames(op) and fusion.stored[op.results[0]]:
+        if index in in_matmuls or (fusion.renames(op) and fusion.stored[op.results[0]]):
             continue
         result = grouping.origins[op.results[0]]
         for collective in collectives_of(graph, op, member):
@@ -313,7 +315,8 @@ def matmul_of(graph: Graph, grouping: Grouping, fusion: Fusion, index: int) -> M
     )
     left, right = (member.operand(graph, op, position) for position in (0, 1))
     roles = tuple(map(role, member.factors))
-    is_stored, is_convolution = fusion.stored[op.results[0]], Trait.DOT not in op.traits
+    accesses = 2 if index in fusion.accumulating else int(fusion.stored[op.results[0]])
+    is_convolution = Trait.DOT not in op.traits
     return Matmul(
-        left, right, result, is_stored, sizes, roles, op.shards, op.multiplier, is_convolution
+        left, right, result, accesses, sizes, roles, op.shards, op.multiplier, is_convolution
     )

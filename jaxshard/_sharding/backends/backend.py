@@ -45,6 +45,8 @@ class Backend:
     """Whether XLA has a kernel for `ragged_dot`. If not, each row is multiplied by every matrix."""
     fuses_into_matmul: bool = False
     """Whether the elementwise ops before and after a matmul run inside it."""
+    sums_in_matmuls: bool = False
+    """Whether a matmul can add its result to a total in place, though it fuses with no other op."""
     merges_siblings: bool = False
     """Whether fusions that read the same array become one kernel, which reads the array once."""
     sector_bytes: int = 0

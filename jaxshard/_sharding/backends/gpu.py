@@ -125,6 +125,7 @@ GPU = Backend(
     merges_sums=True,
     packs_contiguous_shards=False,
     strided_accesses=2.0,
+    sums_in_matmuls=True,
     merges_siblings=True,
     overwrites_operands=False,
     postpones_matmuls=40,

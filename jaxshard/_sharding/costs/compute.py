@@ -153,8 +153,7 @@ class ComputeCosts:
             * (padding[:, 3] > 1)
             * (not self.backend.fuses_into_matmul)
         )
-        if matmul.writes_result:
-            traffic += self.shard_bytes(matmul.result)
+        traffic += matmul.result_accesses * self.shard_bytes(matmul.result)
         rate = self.flops * self._speed(matmul.multiplier)
         streaming = traffic / self.bandwidth
         copies = streaming * self._calibration.convolution_accesses if matmul.is_convolution else 0
