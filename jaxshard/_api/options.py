@@ -123,10 +123,10 @@ def _read_placement(
             f"The placement is on {hosts}. autoshard needs JAX devices, groups of them, "
             "or stage numbers."
         )
-    if len(set(map(len, groups))) > 1 or len(set(devices)) < len(devices):
+    if len(set(devices)) < len(devices):
         raise ValueError(
             f"The placement's stages have {list(map(len, groups))} devices, {len(set(devices))} in "
-            "all. Give each stage equally many, and no device to two."
+            "all. Give no device to two stages."
         )
     return tuple(map(hosts.index, layers)), groups
 
@@ -259,7 +259,7 @@ def parse_options(given: Mapping[str, Any]) -> Options:
     if pipelining.device_groups is not None:
         if devices is not None or own["mesh"] is not None:
             raise ValueError("The placement names its devices, so leave devices= and mesh= out.")
-        devices = pipelining.device_groups
+        devices = [device for group in pipelining.device_groups for device in group]
     like, plans = _plan("like", own["like"]), _plans(own["plan"])
     if like is not None and pipelining.stages not in (None, "auto", len(like.stages)):
         raise ValueError(

@@ -14,6 +14,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh
 from jaxshard._errors import MemoryBudgetError
 from jaxshard._jaxpr.traversal import hash_of_structure
 from jaxshard._machine.record import chip_in
+from jaxshard._machine.topology import AXIS_NAMES, LogicalMesh
 from jaxshard._plan.plan import Plan
 from jaxshard._program.attention.cudnn import capability_of
 from jaxshard._program.kernels.kernel import has_placeholder
@@ -104,6 +105,9 @@ class Planner:
         if not (plan._splits or self.placeholder_hash):
             return self._first
         request, logical = self._request, plan.stages[0]._mesh
+        if any(stage._mesh.sizes != logical.sizes for stage in plan.stages):
+            # One trace serves all stages, so each call is traced whole, and its ops are sharded.
+            logical = LogicalMesh(AXIS_NAMES[:1], (1,), (0,))
         reuse.check_mesh(plan, request.convention.function_name, self.target)
         mesh = AbstractMesh(
             logical.sizes,

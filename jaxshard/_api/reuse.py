@@ -70,7 +70,7 @@ def _budget_differences(plan: Plan) -> list[str]:
 
 def _mesh_differences(plan: Plan, target: Target) -> list[str]:
     mesh = plan.stages[0]._mesh
-    if (count := mesh.device_count * len(plan.stages)) != len(target.topology):
+    if (count := sum(stage._mesh.device_count for stage in plan.stages)) != len(target.topology):
         return [f"it is for {count} devices, not {len(target.topology)}"]
     named = None if plan.pipeline else target.fixed_mesh()
     if named is not None and (named.names, named.sizes) != (mesh.names, mesh.sizes):

@@ -2,6 +2,7 @@
 cannot run as a pipeline."""
 
 import itertools
+from dataclasses import replace
 
 from jax.extend.core import Var
 from jax.sharding import AbstractMesh, Mesh
@@ -65,12 +66,12 @@ def allowed_pipelines(
         recompute = options_by_layer(pipelining.recompute, split.hidden_count)
     layer_stages, pins = pipelining.layer_stages, _own_pins(program, split)
     if like is None:
-        divisions, mesh = _submeshes(options, target, program, split)
+        divisions, meshes = _submeshes(options, target, program, split)
     else:
         reuse.check_device_count(like, target)
         layer_stages = tuple(layer.stage for layer in like.layers)
         pins = reuse.shared_shardings(like, split) | pins
-        divisions, mesh = _fixed([stage._mesh.order for stage in like.stages], like.stages[0]._mesh)
+        divisions, meshes = _fixed([stage._mesh for stage in like.stages])
     if layer_stages is not None and len(layer_stages) != count:
         raise PlanError(
             f"The placement has {len(layer_stages) - 2} hidden layers, and {program.name} has "
@@ -82,7 +83,7 @@ def allowed_pipelines(
         chunks_per_stage=pipelining.chunks_per_stage,
         recompute=("none", *recompute, "none"),
         layer_stages=layer_stages or (None,) * count,
-        mesh=mesh,
+        meshes=meshes,
         pins=pins,
     )
 
@@ -95,22 +96,22 @@ def as_one_stage(target: Target, program: Program, split: SplitStep) -> AllowedP
         chunks_per_stage=None,
         recompute=("none", *[None] * split.hidden_count, "none"),
         layer_stages=(None,) * len(split.layer_names),
-        mesh=target.fixed_mesh(),
+        meshes={len(target.topology): mesh} if (mesh := target.fixed_mesh()) else {},
         pins=_own_pins(program, split),
     )
 
 
 def _submeshes(
     options: Options, target: Target, program: Program, split: SplitStep
-) -> tuple[tuple[Submeshes, ...], LogicalMesh | None]:
-    """Returns two things: the ways to divide the devices into stages, and the mesh of one stage.
-    That mesh is `None` unless the user fixed it."""
+) -> tuple[tuple[Submeshes, ...], dict[int, LogicalMesh]]:
+    """Returns two things: the ways to divide the devices into stages, and the meshes that the user
+    has fixed for them, as `AllowedPipelines.meshes` holds them."""
     pipelining = options.pipelining
     devices = len(target.topology)
     named = target.fixed_mesh()
     if pipelining.device_groups is not None and target.devices is not None:
         positions = (map(target.devices.index, group) for group in pipelining.device_groups)
-        return (tuple(tuple(sorted(group)) for group in positions),), None
+        return (tuple(tuple(sorted(group)) for group in positions),), {}
     counts = [count for count in range(2, split.hidden_count + 1) if devices % count == 0]
     if isinstance(pipelining.stages, int):
         counts = [pipelining.stages]
@@ -118,34 +119,32 @@ def _submeshes(
             counts[0], devices, program, split, is_placed=pipelining.layer_stages is not None
         )
     if named is None:
-        return tuple(map(target.topology.submeshes, counts)), None
+        return tuple(map(target.topology.submeshes, counts)), {}
     if named.sizes[0] not in counts:
         if pipelining.stages == "auto":
-            return (), None
+            return (), {}
         raise PlanError(
             f"The first axis of a pipeline's mesh runs over its stages, but the mesh is {named} "
             f"and stages={pipelining.stages}. Reshape the mesh, or give devices= in its place."
         )
     size = devices // named.sizes[0]
-    groups = [named.order[start : start + size] for start in range(0, devices, size)]
-    return _fixed(groups, LogicalMesh(named.names[1:] or ("x",), named.sizes[1:] or (1,), ()))
+    names, sizes = named.names[1:] or ("x",), named.sizes[1:] or (1,)
+    groups = (named.order[start : start + size] for start in range(0, devices, size))
+    return _fixed([LogicalMesh(names, sizes, group) for group in groups])
 
 
-def _fixed(
-    groups: list[tuple[int, ...]], mesh: LogicalMesh
-) -> tuple[tuple[Submeshes, ...], LogicalMesh | None]:
-    """Builds the result of `_submeshes` from each stage's devices (`groups`) and a stage's
-    `mesh`."""
-    return (tuple(groups),), LogicalMesh(mesh.names, mesh.sizes, tuple(range(mesh.device_count)))
+def _fixed(stages: list[LogicalMesh]) -> tuple[tuple[Submeshes, ...], dict[int, LogicalMesh]]:
+    """Builds the result of `_submeshes` from the mesh of each stage."""
+    meshes = {m.device_count: replace(m, order=tuple(range(m.device_count))) for m in stages}
+    return (tuple(mesh.order for mesh in stages),), meshes
 
 
 def _check_count(
     stages: int, devices: int, program: Program, split: SplitStep, is_placed: bool
 ) -> None:
-    if devices % stages:
-        fitting = ", ".join(str(count) for count in range(1, devices + 1) if devices % count == 0)
+    if stages > devices:
         raise PlanError(
-            f"{stages} stages cannot have equally many of {devices} devices. Use one of {fitting}, "
+            f"Each of {stages} stages needs a device, and there are {devices}. Use fewer stages, "
             "or choose other devices with devices=."
         )
     if stages > split.hidden_count and not is_placed:

@@ -95,6 +95,12 @@ class Builder:
         (result,) = self.splice(self._traced_once(function, *types_of(operands)), operands, site)
         return result
 
+    def define(self, var: Var, function: Callable[..., Any], *operands: Atom) -> None:
+        """Like `apply`, but the result is `var`, which other equations may read already. The
+        result must be made by the last op of `function`."""
+        self.apply_alike(None, function, *operands)
+        self.equations[-1] = self.equations[-1].replace(outvars=[var])
+
     def barrier(self, atoms: Sequence[Atom], site: JaxprEqn) -> list[Atom]:
         """Passes `atoms` through one optimization barrier, and returns its results. XLA computes
         all of `atoms` before any op reads those results, and merges no ops across the barrier."""

@@ -91,15 +91,17 @@ class Topology:
         return Topology(self.hardware, self.coordinates[list(devices)])
 
     def link(self, source: tuple[int, ...], target: tuple[int, ...]) -> LinearCost:
-        """Returns the cost of a transfer from each device `source[i]` to the device `target[i]`."""
+        """Returns the cost of a transfer from each device `source[i]` to the device `target[i]`.
+        If one side has more devices, only as many take part as the other side has."""
         if source == target:
             return LinearCost(0.0, 0.0)
-        network = Network(self.hardware, self.coordinates[[list(source), list(target)]])
+        network = Network(self.hardware, self.coordinates[np.array(list(zip(source, target))).T])
         least, most = (network.seconds(CollectiveKind.PERMUTE, (0,), n) for n in (0, _LARGE_BYTES))
         return LinearCost(least, (most - least) / _LARGE_BYTES)
 
     def submeshes(self, count: int) -> Submeshes:
-        """Divides the devices into `count` equal blocks, one for each stage of a pipeline.
+        """Divides the devices into `count` blocks, one for each stage of a pipeline. If they cannot
+        be equal, the devices are divided into more blocks, and the first stages each take several.
 
         Each block spans as few hosts as possible, because stages that share a host have to wait for
         one another to transfer an array. Ties go to the division with the fastest collectives
@@ -114,8 +116,10 @@ class Topology:
 
         grid = self.grid()
         splits = (_mesh(grid, blocks) for blocks in _nestings(grid.shape, 2))
-        best = min((mesh for mesh in splits if mesh.sizes[0] == count), key=inner_cost)
-        return tuple(map(tuple, np.reshape(best.order, best.sizes).tolist()))
+        equal = next(n for n in range(count, len(self) + 1) if len(self) % n == 0)
+        best = min((mesh for mesh in splits if mesh.sizes[0] == equal), key=inner_cost)
+        stages = np.array_split(np.reshape(best.order, best.sizes), count)
+        return tuple(tuple(blocks.ravel().tolist()) for blocks in stages)
 
     def hosts(self) -> np.ndarray:
         """Returns, for each device, the index of the host machine that drives it."""

@@ -1,8 +1,8 @@
 """Pipeline parallelism: gives each stage some of the layers, and streams microbatches through.
 
 The step is divided into layers, and each forward or backward pass of a layer becomes a small
-program, a *routine*. Every stage has a mesh of the same shape, so the routines' shardings are
-chosen once, before the layers are given to stages. That gives each layer a time and a size. From
+program, a *routine*. The routines' shardings are chosen once for each size of stage, before the
+layers are given to stages. That gives each layer a time and a size. From
 those, an ILP chooses where to cut and what to recompute. The step runs as a flat list of routine
 calls and transfers.
 

@@ -14,8 +14,8 @@ the rounds are limited, and the best answer is then improved by moving one layer
 """
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -81,16 +81,30 @@ class CutProblem:
     """What is needed to divide a model among stages: its layers' costs, and the schedule."""
 
     layers: tuple[LayerCost, ...]
-    """The input layer, the hidden ones, and the output layer."""
+    """The input layer, the hidden ones, and the output layer, on a stage of the fewest devices."""
     schedule: Schedule
     links: tuple[LinearCost, ...]
     """The cost of a transfer from each chunk of layers to the next."""
     forced_cuts: tuple[int, ...] = ()
     """The indices of the layers that must not share a stage with the layer before them."""
+    on_larger_stages: Mapping[int, tuple[LayerCost, ...]] = field(default_factory=dict)
+    """Replaces `layers` for each stage that has more devices."""
+
+    @property
+    def by_chunk(self) -> list[tuple[LayerCost, ...]]:
+        """For each chunk, what every layer would cost there."""
+        stages = self.schedule.chunk_stages
+        return [self.on_larger_stages.get(stage, self.layers) for stage in stages]
+
+    def placed(self, partition: Partition) -> list[LayerCost]:
+        """Returns each layer's costs on the stage that `partition` gives it."""
+        by_chunk = self.by_chunk
+        return [by_chunk[chunk][layer] for layer, chunk in enumerate(partition.chunks)]
 
     def chosen(self, partition: Partition) -> list[RecomputeCost]:
         """Returns each layer's cost when it recomputes what `partition` says."""
-        return [layer.options[index] for layer, index in zip(self.layers, partition.options)]
+        layers = self.placed(partition)
+        return [layer.options[index] for layer, index in zip(layers, partition.options)]
 
     def timing(self, partition: Partition) -> Timing:
         """Returns the seconds of each task and transfer under `partition`, for `Simulation`."""
@@ -102,7 +116,7 @@ class CutProblem:
 
     def update_seconds(self, partition: Partition) -> np.ndarray:
         """Returns each stage's time for work done once in a step, such as the optimizer's."""
-        return self._by_stage(partition, [layer.update_seconds for layer in self.layers])
+        return self._by_stage(partition, [x.update_seconds for x in self.placed(partition)])
 
     def step_seconds(self, partition: Partition) -> float:
         """Returns the simulated time of the schedule, plus the largest of the `update_seconds`."""
@@ -113,7 +127,7 @@ class CutProblem:
     def peak_bytes(self, partition: Partition) -> np.ndarray:
         """Returns each stage's peak memory on one device, not counting arrays in transit."""
         schedule, options = self.schedule, self.chosen(partition)
-        peaks = self._by_stage(partition, [layer.resident_bytes for layer in self.layers])
+        peaks = self._by_stage(partition, [x.resident_bytes for x in self.placed(partition)])
         held, stashed = (
             np.bincount(partition.chunks, sizes, len(schedule.chunk_stages))
             for sizes in ([o.held_bytes for o in options], [o.stashed_bytes for o in options])
@@ -151,14 +165,14 @@ class _CutIlp:
         self._cvxpy, self._problem, self._budget = cvxpy, problem, budget
         layers, schedule = problem.layers, problem.schedule
         edges = {0, 1, len(layers) - 1, *problem.forced_cuts}
-        self._firsts = [i for i in range(len(layers)) if i in edges or layers[i] != layers[i - 1]]
+        costs = list(zip(layers, *problem.on_larger_stages.values()))
+        self._firsts = [i for i in range(len(layers)) if i in edges or costs[i] != costs[i - 1]]
         self._sizes = np.diff([*self._firsts, len(layers)])
         self._variants = [
-            (run, layers[first], index)
+            (run, first, index)
             for run, first in enumerate(self._firsts)
             for index in range(len(layers[first].options))
         ]
-        self._options = [layer.options[index] for _, layer, index in self._variants]
         # These 0-1 matrices sum over chunks into stages, and over variants into runs.
         self._stages = np.eye(schedule.stage_count)[list(schedule.chunk_stages)]
         self._runs = np.eye(len(self._firsts))[:, [run for run, _, _ in self._variants]]
@@ -183,7 +197,7 @@ class _CutIlp:
 
         Each row of `paths` counts the tasks and transfers on one path through the schedule.
 
-            work[c, phase] = sum_v n[v, c] * seconds[v, phase]
+            work[c, phase] = sum_v n[v, c] * seconds[v, c, phase]
             minimise    max_p paths[p] . (work, transfers)  +  max_stage (the stage's updates)
             subject to  peak <= budget
                         sum_c |layers in c - layers in c under near| <= 2 * moves
@@ -191,13 +205,14 @@ class _CutIlp:
         `near` has a chunk for each layer. If it is `None`, the last constraint is left out.
         """
         cvxpy, problem = self._cvxpy, self._problem
-        seconds = np.array([option.seconds for option in self._options]) / self._second
-        work = cvxpy.vec(self._counts.T @ seconds, order="C")
+        seconds = self._table(lambda _, option: option.seconds) / self._second
+        by_phase = [self._summed(seconds[..., phase]) for phase in Phase]
+        work = cvxpy.vec(cvxpy.vstack(by_phase), order="F")
         lengths = paths[:, : work.size] @ work
         if problem.links:
             lengths += paths[:, work.size :] @ self._transfers()
-        updates = np.array([layer.update_seconds for _, layer, _ in self._variants]) / self._second
-        time = cvxpy.max(lengths) + cvxpy.max(updates @ self._counts @ self._stages)
+        updates = self._summed(self._table(lambda layer, _: layer.update_seconds) / self._second)
+        time = cvxpy.max(lengths) + cvxpy.max(updates @ self._stages)
         extra = [self._peak <= self._budget / self._byte] if self._budget < math.inf else []
         if near is not None:
             sizes = np.bincount(near, minlength=len(self._stages))
@@ -214,6 +229,20 @@ class _CutIlp:
 
     def lowest_peak(self, limits: Limits) -> Partition | None:
         return self._solve(self._peak, [], limits, math.inf)[0]
+
+    def _table(self, figure: Callable[[LayerCost, RecomputeCost], Any]) -> np.ndarray:
+        """Returns a `figure` of one layer, indexed by the layer's variant and then by its chunk."""
+        by_chunk = self._problem.by_chunk
+        return np.array(
+            [
+                [figure(layers[first], layers[first].options[index]) for layers in by_chunk]
+                for _, first, index in self._variants
+            ]
+        )
+
+    def _summed(self, table: np.ndarray) -> Any:
+        """Returns, for each chunk, the sum of a `_table` over the chunk's layers."""
+        return self._cvxpy.sum(self._cvxpy.multiply(table, self._counts), axis=0)
 
     def _allowed(self) -> np.ndarray:
         """Returns a mask of the chunks that each run of equal layers may be in.
@@ -278,15 +307,17 @@ class _CutIlp:
                 + max_v (working[v], if the stage has a layer of variant v)  <=  peak
         """
         cvxpy, schedule = self._cvxpy, self._problem.schedule
-        resident = np.array([layer.resident_bytes for _, layer, _ in self._variants]) / self._byte
-        held, stashed, working = np.array([option[2:] for option in self._options]).T / self._byte
+        resident = self._summed(self._table(lambda layer, _: layer.resident_bytes) / self._byte)
+        sizes = self._table(lambda _, option: option[2:]) / self._byte
+        held, stashed = self._summed(sizes[..., 0]), self._summed(sizes[..., 1])
+        working = sizes[:, self._stages.argmax(axis=0), 2]
         on_stage = self._counts @ self._stages
         is_used = cvxpy.Variable(on_stage.shape, boolean=True)
         yield on_stage <= np.diag(self._runs.T @ self._sizes) @ is_used
-        fixed = resident @ on_stage + cvxpy.max(np.diag(working) @ is_used, axis=0)
+        fixed = resident @ self._stages + cvxpy.max(cvxpy.multiply(working, is_used), axis=0)
         moments = [(s, *peak) for s in range(schedule.stage_count) for peak in schedule.peaks[s]]
         stages, for_backward, for_weight = map(np.array, zip(*moments))
-        in_flight = for_backward @ (held @ self._counts) + for_weight @ (stashed @ self._counts)
+        in_flight = for_backward @ held + for_weight @ stashed
         yield fixed[stages] + in_flight <= self._peak
 
     def _transfers(self) -> Any:
@@ -393,9 +424,10 @@ def _even_splits(problem: CutProblem) -> Iterator[tuple[int, ...]]:
     first, the chunks have equally many layers. In the second, they take equally long."""
     count = len(problem.schedule.chunk_stages)
     yield 0, *Placement.even(range(count), len(problem.layers) - 2).hidden, count - 1
-    work = np.array([sum(layer.options[0].seconds) for layer in problem.layers])
-    middles = (work.cumsum() - work / 2)[1:-1] / (work.sum() or 1)
-    yield 0, *np.minimum(middles * count, count - 1).astype(int).tolist(), count - 1
+    work = np.array([[sum(x.options[0].seconds) for x in layers] for layers in problem.by_chunk])
+    speeds = 1 / np.maximum(work.sum(axis=1), np.finfo(float).eps)
+    middles = (work[0].cumsum() - work[0] / 2)[1:-1] * speeds[0]
+    yield 0, *np.searchsorted(speeds.cumsum()[:-1] / speeds.sum(), middles).tolist(), count - 1
 
 
 def _likely_paths(problem: CutProblem) -> Iterator[np.ndarray]:
@@ -419,6 +451,8 @@ def _least_seconds(problem: CutProblem, paths: np.ndarray) -> float:
     through the schedule. Each layer is counted in the chunk where it adds least to that mean."""
     chunks = len(problem.schedule.chunk_stages)
     counts = paths.mean(axis=0)[: -len(problem.links) or None].reshape(chunks, -1)
-    work = sum(min((counts @ o.seconds).min() for o in layer.options) for layer in problem.layers)
-    updates = sum(layer.update_seconds for layer in problem.layers)
+    work = updates = 0.0
+    for costs in zip(*problem.by_chunk):
+        work += min(own @ o.seconds for own, layer in zip(counts, costs) for o in layer.options)
+        updates += min(layer.update_seconds for layer in costs)
     return float(work + updates / problem.schedule.stage_count)

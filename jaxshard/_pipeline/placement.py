@@ -18,7 +18,7 @@ class Placement:
     """The device of the input layer, of each hidden layer and of the output layer.
 
     A device may be any hashable value. For `autoshard`, each must be a JAX device, a group of JAX
-    devices (a list, tuple or mesh), or a stage number from 0. Groups must be equally large.
+    devices (a list, tuple or mesh), or a stage number from 0.
 
     >>> from jaxshard import Placement
     >>> Placement.from_stages([(0, 1), (1, 3)])

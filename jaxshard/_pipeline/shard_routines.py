@@ -1,14 +1,14 @@
 """Shards all of a step's routines together, and works out what each layer then costs.
 
-A *routine* is a small program, such as one layer's backward pass. Whichever stage a layer ends up
-on, it runs the same routines with the same shardings. So arrays move between stages without being
-resharded, and the cuts can be chosen afterwards, from each layer's seconds and bytes.
+A *routine* is a small program, such as one layer's backward pass. On all stages of one size, a
+layer runs the same routines with the same shardings. So arrays move between such stages without
+being resharded, and the cuts can be chosen afterwards, from each layer's seconds and bytes.
 """
 
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -110,17 +110,19 @@ class ShardedRoutines:
             return nbytes(var)
         return self._sizes[array]
 
-    def routine_plans(self, routines: Sequence[Routine]) -> Iterator[RoutinePlan]:
-        """Yields the shardings of each of `routines`, in the form that a plan saves."""
-        joint = annotations_of(self.decisions)
-        for routine in routines:
-            part = self.catalogue.part(routine, self._graphs[routine])
-            inputs, outputs = (
-                tuple(self._spec(array)[: rank(var)] for array, var in zip(arrays, own))
-                for arrays, own in ((part.inputs, routine.inputs), (part.outputs, routine.outputs))
-            )
-            own = annotations_within(joint, self._spans[routine], part.graph)
-            yield RoutinePlan(inputs, outputs, own)
+    def routine_plan(self, routine: Routine) -> RoutinePlan:
+        """Returns the shardings of `routine`, in the form that a plan saves."""
+        part = self.catalogue.part(routine, self._graphs[routine])
+        inputs, outputs = (
+            tuple(self._spec(array)[: rank(var)] for array, var in zip(arrays, own))
+            for arrays, own in ((part.inputs, routine.inputs), (part.outputs, routine.outputs))
+        )
+        own = annotations_within(self._annotations, self._spans[routine], part.graph)
+        return RoutinePlan(inputs, outputs, own)
+
+    @functools.cached_property
+    def _annotations(self) -> Annotations:
+        return annotations_of(self.decisions)
 
     def _spec(self, array: int) -> Spec:
         return self.decisions.spec(self.decisions.model.grouping.origins[array])
@@ -151,11 +153,18 @@ class RoutineSharder:
         self._model = build_model(graph, BACKENDS[topology.hardware.platform])
 
     def within(
-        self, budget: float, mesh: LogicalMesh | None, limits: Limits, report: Callable[[str], None]
+        self,
+        budget: float,
+        mesh: LogicalMesh | None,
+        may_overlap: bool,
+        limits: Limits,
+        report: Callable[[str], None],
     ) -> ShardedRoutines:
         """Returns the fastest shardings with which the average stage fits in `budget` bytes. If
-        none fit, returns those with the lowest peak. If `mesh` is `None`, it also picks a mesh."""
-        search = MeshSearch(self._model, self._topology, mesh, report)
+        none fit, returns those with the lowest peak. If `mesh` is `None`, it also picks a mesh.
+        `may_overlap` says whether the compiler may be given `Backend.overlap_options`."""
+        overlaps = may_overlap and self._model.suits_overlap_options
+        search = MeshSearch(self._model, self._topology, mesh, report, has_overlap_options=overlaps)
         decisions = Decisions(self._model, search.fastest(budget, limits))
         return ShardedRoutines(self._catalogue, decisions, self._spans, self._graphs)
 

@@ -18,7 +18,7 @@ from jaxshard._units import format_bytes
 from .document import table_lines
 from .from_search import choices_of
 from .plan import Plan
-from .reports.arrays import array_table, axis_sizes
+from .reports.arrays import array_table
 from .stage import indivisible
 
 _HEADROOM = 0.05
@@ -81,7 +81,7 @@ def refusal(job: Job, plan: Plan, peak: float) -> MemoryBudgetError:
         f"{plan.function} does not fit in {format_bytes(budget)} per device{origin} on "
         f"{devices} devices. The smallest plan found needs {needs}{way_out}. "
         "Its largest buffers:",
-        *table_lines(array_table(stage.largest_buffers, axis_sizes(plan))),
+        *table_lines(array_table(stage.largest_buffers, stage.mesh.shape)),
         *indivisible(stage._mesh, stage.arguments, budget * _WORTH_PADDING)[:1],
         *_hindrances(obstacles, stage.notes, plan.peak_bytes),
         f"{', '.join(advice[:-1])}, or {advice[-1]}.",

@@ -18,7 +18,7 @@ from jaxshard._pipeline.routines.remat import roofline_prices
 from jaxshard._pipeline.routines.split import SplitStep
 from jaxshard._pipeline.routines.unstack import LeafVariables
 from jaxshard._pipeline.run.instructions import Instruction
-from jaxshard._pipeline.shard_routines import DISPATCH_SECONDS, phase_seconds
+from jaxshard._pipeline.shard_routines import DISPATCH_SECONDS, ShardedRoutines, phase_seconds
 from jaxshard._pipeline.tasks import bubble_of
 from jaxshard._program.annotations import Remat
 from jaxshard._program.program import Leaf, Program
@@ -120,7 +120,7 @@ def _alternatives(tried: Attempts[Any]) -> tuple[Alternative, ...]:
             mesh = str(solved.solved.mesh) if solved and attempt.fits else ""
         elif solved is not None:
             key = staging.stages, staging.schedule, solved.problem.schedule.chunk_stages.count(0)
-            mesh = str(solved.sharded.mesh)
+            mesh = " | ".join(dict.fromkeys(str(own.mesh) for own in solved.by_stage))
         else:
             continue
         if key not in rows:
@@ -170,18 +170,22 @@ def _plan_of_pipeline(
         recomputed=_recomputed(candidate, hardware),
         _splits=splits_of(candidate.sharded.decisions),
         _rewrites=split.rewrites,
+        _overlap=min(
+            filter(None, (own.decisions.overlap for own in candidate.by_stage)), default=None
+        ),
     )
 
 
 def _recomputed(candidate: CutPipeline, hardware: HardwareRecord) -> tuple[Residual, ...]:
     """The values that the planner has chosen to recompute, counted for one microbatch."""
     split, entries = candidate.sharded.catalogue.split, list[Entry]()
-    for (residuals, own), layers in Counter(
-        (split.residuals(layer), own)
+    stages = np.take(candidate.problem.schedule.chunk_stages, candidate.partition.chunks)
+    for (residuals, own, devices), layers in Counter(
+        (split.residuals(layer), own, len(candidate.submeshes[stages[layer]]))
         for layer, own in enumerate(candidate.recompute)
         if not isinstance(own, str)
     ).items():
-        prices = roofline_prices(residuals, hardware, len(candidate.submeshes[0]))
+        prices = roofline_prices(residuals, hardware, devices)
         entries += recomputed_entries(residuals, own, prices) * layers
     return merged_residuals(entries)
 
@@ -199,7 +203,9 @@ def _pipeline(candidate: CutPipeline) -> Pipeline:
     timing = problem.timing(partition)
     useful = np.zeros_like(timing.work)
     for chunk, (plain, *_) in zip(partition.chunks, candidate.sharded.catalogue.variants):
-        useful[chunk] += phase_seconds(candidate.sharded, plain.passes)
+        sharded = candidate.by_stage[problem.schedule.chunk_stages[chunk]]
+        useful[chunk] += phase_seconds(sharded, plain.passes)
+    routines = candidate.listing.routines(list(map(len, candidate.submeshes)))
     return Pipeline(
         schedule=problem.schedule.name,
         microbatches=split.microbatches,
@@ -221,12 +227,12 @@ def _pipeline(candidate: CutPipeline) -> Pipeline:
         bubble=bubble_of(problem.schedule, timing, useful),
         update_seconds=float(problem.update_seconds(partition).max()),
         step_seconds=candidate.seconds,
-        _routines=tuple(candidate.sharded.routine_plans(candidate.listing.routines)),
+        _routines=tuple(candidate.by_stage[stage].routine_plan(own) for own, stage in routines),
     )
 
 
 def _stage(candidate: CutPipeline, program: Program, stage: int) -> Stage:
-    sharded, listing = candidate.sharded, candidate.listing
+    sharded, listing = candidate.by_stage[stage], candidate.listing
     split = sharded.catalogue.split
     runs = candidate.runs.items()
     costs = [(sharded.costs[routine], count) for (routine, host), count in runs if host == stage]
@@ -236,7 +242,7 @@ def _stage(candidate: CutPipeline, program: Program, stage: int) -> Stage:
     ) -> tuple[PlannedArray, ...]:
         paths = (path for leaf, pieces in zip(leaves, sides) for path in pieces.paths(leaf.path))
         placed = ((path, listing.slots[slot]) for path, slot in zip(paths, slots))
-        return tuple(_array(candidate, path, var) for path, (var, host) in placed if host == stage)
+        return tuple(_array(sharded, path, var) for path, (var, host) in placed if host == stage)
 
     devices = candidate.submeshes[stage]
     return Stage(
@@ -288,7 +294,7 @@ def _largest_buffers(candidate: CutPipeline, stage: int) -> tuple[PlannedArray, 
         name = catalogue.split.paths.get(first, kind)
         if others:
             name += f" and {len(others)} alike"
-        one = _array(candidate, name, first)
+        one = _array(candidate.by_stage[stage], name, first)
         buffers.append(replace(one, bytes_per_device=one.bytes_per_device * (1 + len(others))))
     return tuple(sorted(buffers, key=lambda array: -array.bytes_per_device)[:LISTED_BUFFERS])
 
@@ -304,11 +310,11 @@ def _origin(maker: Instruction, slot: int) -> str:
     return f"from {routine.name}"
 
 
-def _array(candidate: CutPipeline, path: str, var: Var) -> PlannedArray:
+def _array(sharded: ShardedRoutines, path: str, var: Var) -> PlannedArray:
     return PlannedArray(
         path=path,
         shape=shape(var),
         dtype=str(dtype(var)),
-        layout=candidate.sharded.spec(var),
-        bytes_per_device=candidate.sharded.bytes(var),
+        layout=sharded.spec(var),
+        bytes_per_device=sharded.bytes(var),
     )

@@ -106,8 +106,7 @@ class Plan(PlanRecord, Report):
         return storage.load_all(cls, path)
 
     def __repr__(self) -> str:
-        stages = f"{len(self.stages)} stages of " if self.pipeline else ""
-        return f"<Plan of {self.function} on {stages}{self.stages[0]._mesh} ({self.hardware.name})>"
+        return f"<Plan of {self.function} on {self._mesh_text} ({self.hardware.name})>"
 
     def _document(self) -> Document:
         return plan_document(self)

@@ -3,8 +3,6 @@
 All durations in the records are modelled, not measured.
 """
 
-import math
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -123,7 +121,8 @@ class Pipeline:
     update_seconds: float
     step_seconds: float
     _routines: tuple[RoutinePlan, ...] = field(repr=False)
-    """The shardings of each small program that the stages run, in the order of their first use."""
+    """The shardings of each small program that the stages run, in the order of their first use.
+    A program has an entry for each size of stage that runs it."""
 
     def timeline(self) -> tuple[ScheduledTask, ...]:
         """The simulated tasks, in the order in which they are dispatched."""
@@ -300,16 +299,13 @@ class PlanRecord:
 
     @property
     def strategy(self) -> str:
-        """The kinds of parallelism in words, such as "FSDP over 16, tensor parallel over 2"."""
-        stage = self.stages[0]
-        sizes = defaultdict(list)
-        for words, size in zip(stage.parallelism, stage._mesh.sizes):
-            sizes[words].append(size)
-        ways = {"pipeline": len(self.stages)} | {w: math.prod(own) for w, own in sizes.items()}
-        parts = [f"{words} over {count}" for words, count in ways.items() if count > 1]
-        if parts:
-            return ", ".join(parts)
-        return "one device" if stage._mesh.device_count == 1 else ""
+        """The kinds of parallelism in words, such as "FSDP over 16, tensor parallel over 2". If
+        a pipeline's stages differ, a "|" separates their descriptions."""
+        within = " | ".join(dict.fromkeys(stage._strategy for stage in self.stages))
+        if self.pipeline is None:
+            return within
+        is_one_device = all(stage._mesh.device_count == 1 for stage in self.stages)
+        return f"pipeline over {len(self.stages)}" + ("" if is_one_device else f", {within}")
 
     @property
     def compiler_options(self) -> dict[str, int | str]:
@@ -322,6 +318,15 @@ class PlanRecord:
         if stage._annotations is not None and stage._annotations.has_memory_limit:
             options |= backend.memory_options(self.memory_budget, stage._argument_bytes)
         return options
+
+    @property
+    def _mesh_text(self) -> str:
+        """The mesh in the form "x=2 y=4". A pipeline's is "2 stages of x=4", or if they differ
+        "stages of x=2 | x=4"."""
+        meshes = [str(stage._mesh) for stage in self.stages]
+        if len(set(meshes)) > 1:
+            return f"stages of {' | '.join(meshes)}"
+        return f"{len(meshes)} stages of {meshes[0]}" if self.pipeline else meshes[0]
 
     def _all_annotations(self) -> list[Annotations]:
         own = self.pipeline._routines if self.pipeline else ()

@@ -1,6 +1,7 @@
 """A `Stage`, which is the part of a plan that runs on one mesh, and the arrays that it holds."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -87,6 +88,14 @@ class Stage:
     @property
     def _argument_bytes(self) -> int:
         return sum(array.bytes_per_device for array in self.arguments if not array.is_on_host)
+
+    @property
+    def _strategy(self) -> str:
+        ways = defaultdict[str, int](lambda: 1)
+        for words, size in zip(self.parallelism, self._mesh.sizes):
+            ways[words] *= size
+        parts = [f"{words} over {count}" for words, count in ways.items() if count > 1]
+        return "one device" if self._mesh.device_count == 1 else ", ".join(parts)
 
     @property
     def mesh(self) -> AnyMesh:

@@ -100,13 +100,15 @@ def _check_plan(plan: PlanRecord) -> None:
 
 def _check_meshes(plan: PlanRecord) -> None:
     meshes = [stage._mesh for stage in plan.stages]
-    names, sizes = meshes[0].names, meshes[0].sizes
     devices = [position for mesh in meshes for position in mesh.order]
-    are_alike = {(m.names, m.sizes, len(m.order)) for m in meshes} == {
-        (names, sizes, math.prod(sizes))
-    }
-    has_valid_axes = len(set(names)) == len(names) == len(sizes) and 0 not in sizes
-    if not (are_alike and has_valid_axes) or sorted(devices) != list(range(len(devices))):
+    shapes = {(mesh.names, mesh.sizes, len(mesh.order)) for mesh in meshes}
+    has_one_mesh_of_a_size = len(shapes) == len({count for _, _, count in shapes})
+    has_valid_axes = all(
+        len(set(names)) == len(names) == len(sizes) and math.prod(sizes) == count > 0
+        for names, sizes, count in shapes
+    )
+    lists_each_once = sorted(devices) == list(range(len(devices)))
+    if not (has_one_mesh_of_a_size and has_valid_axes and lists_each_once):
         raise ValueError("its mesh does not list each device once")
     count = plan.hardware.device_count
     if count is not None and count < len(devices):
@@ -114,16 +116,18 @@ def _check_meshes(plan: PlanRecord) -> None:
 
 
 def _check_specs(plan: PlanRecord) -> None:
-    mesh = dict(zip(plan.stages[0]._mesh.names, plan.stages[0]._mesh.sizes))
+    names = {name for stage in plan.stages for name in stage._mesh.names}
     for spec in filter(None, set(_specs(plan))):
         used = [name for axes in spec for name in axes]
-        if unknown := set(used) - set(mesh):
+        if unknown := set(used) - names:
             raise ValueError(f"it uses the axes {sorted(unknown)}, which its mesh lacks")
         if len(set(used)) < len(used):
             raise ValueError(f"it splits an array twice over one axis, as {format_spec(spec)}")
     for stage in plan.stages:
+        mesh = dict(zip(stage._mesh.names, stage._mesh.sizes))
         for array in stage.arguments + stage.results:
-            is_even = divides(array.layout, array.shape, mesh)
+            is_on_mesh = all(name in mesh for axes in array.layout for name in axes)
+            is_even = is_on_mesh and divides(array.layout, array.shape, mesh)
             if len(array.layout) != len(array.shape) or not (is_even or array.is_padded):
                 raise ValueError(f"{format_spec(array.layout)} does not divide {array.path}")
         if any(len(array.layout) != len(array.shape) for array in stage.largest_buffers):

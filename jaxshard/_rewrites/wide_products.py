@@ -69,5 +69,5 @@ def widened(block: AnyBlock, addends: Iterable[Atom]) -> AnyBlock:
             edited[chain[0]] = chain[0].replace(outvars=results[:1], params=params)
             for view, operand, result in zip(chain[1:], results, results[1:]):
                 edited[view] = view.replace(invars=[operand], outvars=[result])
-            edited[cast] = cast.replace(invars=results[-1:])
+            edited[cast] = cast.replace(invars=[results[-1]])
     return replace(block, equations=[edited.get(each, each) for each in block.equations])

@@ -12,6 +12,13 @@ WORTH_A_CHANGE = 0.005
 """Each change to the user's program must save at least this share of the step's time. A smaller
 gain is within the cost model's error, so the unchanged program is preferred."""
 
+NEARLY_FULL = 0.8
+"""An attempt whose peak is above this share of the budget may have been slowed to make it fit."""
+
+WORTH_UNROLLING = 0.04
+"""A scan over layers is unrolled only to save this share of the step's time. Each layer is then
+compiled by itself, so a smaller gain would not repay the wait."""
+
 _WORTH_PADDING = 0.1
 """A plan may turn arguments into `PaddedArray`s only to fit, or to save this share of the step's
 time. Most of JAX does not accept such arrays, so the user must convert them."""
@@ -75,7 +82,6 @@ class Choices:
             self.rewrites.chunks > 1,
             self.rewrites.chunks > 4,
             self.rewrites.partial_sums > 1 or self.rewrites.widens_products,
-            self.rewrites.unrolls_layers,
             bool(self.rewrites.offloaded_state),
             self.remat != Remat(),
             self.has_memory_limit,
@@ -160,6 +166,7 @@ class Attempt(Generic[Solved]):
         peak memory."""
         handicap = (1 + WORTH_A_CHANGE) ** self.choices.change_count
         handicap *= 1 + _WORTH_PADDING * bool(self.choices.rewrites.paddable)
+        handicap *= 1 + WORTH_UNROLLING * self.choices.rewrites.unrolls_layers
         if not self.fits:
             is_usable = self.solved is not None and not self.overflows_host
             return 1, self.overflows_host, not is_usable, self.peak * handicap, self.seconds

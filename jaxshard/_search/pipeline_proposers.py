@@ -12,9 +12,10 @@ from dataclasses import replace
 
 from jaxshard._program.annotations import Rewrites
 
-from .attempts import WORTH_A_CHANGE, Attempt, Attempts, Choices, Staging
+from .attempts import NEARLY_FULL, WORTH_A_CHANGE, Attempt, Attempts, Choices, Staging
 from .job import Job
 from .pipelines import CutPipeline
+from .programs import CHUNK_COUNTS
 
 Tried = Attempts[CutPipeline]
 
@@ -26,6 +27,9 @@ _ALLOWANCE_TRIES = 3
 _LEAST_TIGHTENING = 0.95
 """Each new `Staging.allowance` is at most this share of the previous attempt's peak. Steps this
 large keep the number of tries small."""
+_LARGE_OUTPUT = 0.1
+"""The logits are computed in chunks only if the output layer's temporaries take this share of the
+budget."""
 _FINALISTS = 3
 """How many of the fastest pipelines have their layers assigned to stages by the ILP."""
 _FEW_CHUNKS, _CLOSE = 16, 1.01
@@ -100,6 +104,20 @@ def other_microbatch_counts(job: Job, tried: Tried) -> Iterator[Choices]:
             yield best.with_rewrites(microbatches=count).with_staging(allowance=job.budget)
 
 
+def chunk_logits(job: Job, tried: Tried) -> Iterator[Choices]:
+    """Proposes to compute the output layer's largest temporary in more chunks, if that layer takes
+    much memory, and the best pipeline is over the budget or recomputes."""
+    quick = tried.pipelines.where(lambda each: not _staging(each).has_optimal_cuts)
+    if not quick or (pipeline := quick.best.solved) is None:
+        return
+    best, output = quick.best, pipeline.problem.chosen(pipeline.partition)[-1]
+    is_pressed = set(pipeline.recompute) != {"none"} or best.peak > NEARLY_FULL * job.budget
+    if is_pressed and output.held_bytes + output.working_bytes > _LARGE_OUTPUT * job.budget:
+        more = [count for count in CHUNK_COUNTS if count > best.choices.rewrites.chunks]
+        for count in more[:1] if best.fits else more:
+            yield best.choices.with_rewrites(chunks=count).with_staging(allowance=job.budget)
+
+
 def separate_weight_pass(job: Job, tried: Tried) -> Iterator[Choices]:
     """Proposes a schedule, such as zero bubble, that computes the weights' gradients in a separate
     pass. Such a schedule needs the layers to be sharded again, which is slow. So it is tried only
@@ -112,7 +130,7 @@ def separate_weight_pass(job: Job, tried: Tried) -> Iterator[Choices]:
     if not job.pipelines.splits_backward(_staging(quick.best).schedule):
         for name, chunks in job.pipelines.schedules(stages, splits_backward=True)[:1]:
             staging = Staging(stages, name, chunks, job.budget)
-            yield Choices(quick.best.choices.rewrites, mesh=pipeline.sharded.mesh, staging=staging)
+            yield replace(quick.best.choices, mesh=pipeline.sharded.mesh, staging=staging)
 
 
 def optimal_cuts(job: Job, tried: Tried) -> Iterator[Choices]:
@@ -151,7 +169,9 @@ def cheaper_accumulation(job: Job, tried: Tried) -> Iterator[Choices]:
     assert best.solved is not None
     schedule, sharded = best.solved.problem.schedule, best.solved.sharded
     is_changed = best.choices.rewrites.partial_sums > 1 or best.choices.rewrites.widens_products
-    is_planned_again = sharded.decisions.model.graph.has_placeholders and job.pipelines.allowed.mesh
+    is_planned_again = (
+        sharded.decisions.model.graph.has_placeholders and job.pipelines.allowed.meshes
+    )
     if is_changed or is_planned_again or schedule.microbatches == 1:
         return
     sums = sharded.repeated_sums()
@@ -169,7 +189,11 @@ def _with_stages(job: Job, stages: int) -> Choices:
     assert job.pipelines is not None
     schedules = job.pipelines.schedules(stages, False) or job.pipelines.schedules(stages, True)
     count = job.pipelines.microbatches_near(_MICROBATCHES_PER_STAGE * stages)
-    return Choices(Rewrites(microbatches=count), staging=Staging(stages, *schedules[0], job.budget))
+    return Choices(
+        Rewrites(microbatches=count),
+        has_overlap_options=job.first.has_overlap_options,
+        staging=Staging(stages, *schedules[0], job.budget),
+    )
 
 
 def _without_schedule(job: Job, choices: Choices) -> tuple[Choices, bool]:

@@ -21,7 +21,13 @@ from jaxshard._pipeline.layers.recompute import Recompute, option_of
 from jaxshard._pipeline.routines.remat import choices as remat_options
 from jaxshard._pipeline.routines.remat import roofline_prices
 from jaxshard._pipeline.routines.routine import Routine
-from jaxshard._pipeline.routines.split import LayeredStep, SplitStep, by_layer, split_step
+from jaxshard._pipeline.routines.split import (
+    LayeredStep,
+    SplitStep,
+    by_layer,
+    split_step,
+    with_output_in_chunks,
+)
 from jaxshard._pipeline.routines.step import Step
 from jaxshard._pipeline.run.instructions import (
     InstructionList,
@@ -35,7 +41,7 @@ from jaxshard._pipeline.tasks import Schedule
 from jaxshard._program.annotations import Rewrites
 from jaxshard._program.graph import Graph, Pin, Trait
 from jaxshard._program.program import Program
-from jaxshard._program.stablehlo.lower import lower_unplanned, read_graph
+from jaxshard._program.stablehlo.lower import another_program, lower_unplanned, read_graph
 from jaxshard._rewrites.remat.candidates import Candidates
 from jaxshard._solver.limits import Limits, OutOfTime
 
@@ -61,8 +67,8 @@ class AllowedPipelines:
     """What each layer recomputes: "none", "selective", "full", or `None` if the search chooses."""
     layer_stages: tuple[int | None, ...]
     """Each layer's stage under the user's placement. All are `None` without a placement."""
-    mesh: LogicalMesh | None
-    """The mesh of one stage, if the user has fixed it."""
+    meshes: Mapping[int, LogicalMesh]
+    """Maps a number of devices to the mesh of a stage that has so many, if that is fixed."""
     pins: Mapping[Var, Pin]
 
 
@@ -72,11 +78,17 @@ class CutPipeline:
     each layer."""
 
     submeshes: Submeshes
-    sharded: ShardedRoutines
+    by_stage: tuple[ShardedRoutines, ...]
+    """The shardings of each stage's programs. Stages with equally many devices share them."""
     problem: CutProblem
     partition: Partition
     bound: float = 0.0
     """A lower bound on the step's seconds, over all assignments of layers to stages that fit."""
+
+    @property
+    def sharded(self) -> ShardedRoutines:
+        """The shardings on the first stage."""
+        return self.by_stage[0]
 
     @functools.cached_property
     def seconds(self) -> float:
@@ -95,14 +107,15 @@ class CutPipeline:
     @functools.cached_property
     def runs(self) -> dict[tuple[Routine, int], int]:
         """How often each program runs on each stage, in one step."""
-        schedule = self.problem.schedule
-        return self.listing.runs(schedule.microbatches / schedule.outline.microbatches)
+        return self.listing.runs(self.problem.schedule)
 
     @functools.cached_property
     def memory_timeline(self) -> MemoryTimeline:
-        costs, problem = self.sharded.costs, self.problem
+        own, problem = self.by_stage, self.problem
         timeline = memory_timeline(
-            self.listing, self.sharded.bytes, lambda r: costs[r].working_bytes
+            self.listing,
+            lambda slot: own[slot.stage].bytes(slot.var),
+            lambda routine, stage: own[stage].costs[routine].working_bytes,
         )
         # GPipe holds the activations of the microbatches that `listing` leaves out, too.
         listed = replace(problem, schedule=problem.schedule.outline)
@@ -185,6 +198,8 @@ class PipelineVariants:
         gives up once it is clear that the step cannot beat `cutoff` seconds."""
         assert choices.staging is not None
         report(f"lowering ({choices})")
+        if self._by_layer(choices.rewrites.microbatches, choices.rewrites.chunks) is None:
+            return Attempt(choices)
         found = self._cut_for_lowest_peak(choices, limits, report)
         if found is None:
             return Attempt(choices)
@@ -235,42 +250,64 @@ class PipelineVariants:
         if no assignment suits the schedule and the user's `stage_boundary` marks or placement."""
         staging, allowed, topology = choices.staging, self.allowed, self.target.topology
         assert staging is not None
-        submeshes, sharded = allowed.submeshes[staging.stages], self._shard(choices, limits, report)
+        submeshes = allowed.submeshes[staging.stages]
+        sizes = list(map(len, submeshes))
+        sharded = {size: self._shard(choices, size, limits, report) for size in sorted({*sizes})}
         schedule = self._schedule(
             choices.rewrites, staging.stages, staging.schedule, staging.chunks_per_stage
         )
         hops = itertools.pairwise(submeshes[stage] for stage in schedule.chunk_stages)
         slowest = topology.link(submeshes[0], submeshes[-1])
+        costs = {n: layer_costs(own, slowest, allowed.layer_stages) for n, own in sharded.items()}
         problem = CutProblem(
-            layer_costs(sharded, slowest, allowed.layer_stages),
+            costs[min(sizes)],
             schedule,
             tuple(itertools.starmap(topology.link, hops)),
-            sharded.catalogue.split.forced_cuts if staging.stages > 1 else (),
+            self.split(choices.rewrites).forced_cuts if staging.stages > 1 else (),
+            {stage: costs[size] for stage, size in enumerate(sizes) if size > min(sizes)},
         )
-        partition = lowest_peak_partition(problem, limits)
-        return None if partition is None else CutPipeline(submeshes, sharded, problem, partition)
+        if (partition := lowest_peak_partition(problem, limits)) is None:
+            return None
+        return CutPipeline(submeshes, tuple(sharded[size] for size in sizes), problem, partition)
 
     def _shard(
-        self, choices: Choices, limits: Limits, report: Callable[[str], None]
+        self, choices: Choices, devices: int, limits: Limits, report: Callable[[str], None]
     ) -> ShardedRoutines:
+        """Shards the layers for the stages that have this many `devices`."""
         staging = choices.staging
         assert staging is not None
         sharder = self._sharder(
             staging.stages,
+            devices,
             choices.rewrites,
             self.splits_backward(staging.schedule),
             staging.recomputes_by_value,
         )
-        key = sharder, staging.allowance, choices.mesh
+        key = sharder, staging.allowance, choices.mesh, choices.has_overlap_options
         if key not in self._sharded:
-            mesh = choices.mesh or self.allowed.mesh
-            self._sharded[key] = sharder.within(staging.allowance, mesh, limits, report)
+            mesh = self.allowed.meshes.get(devices)
+            if choices.mesh is not None and choices.mesh.device_count == devices:
+                mesh = choices.mesh
+            overlaps = choices.has_overlap_options
+            self._sharded[key] = sharder.within(staging.allowance, mesh, overlaps, limits, report)
         return self._sharded[key]
 
     def _new_sharder(
-        self, stages: int, rewrites: Rewrites, splits_backward: bool, is_by_value: bool
+        self,
+        stages: int,
+        devices: int,
+        rewrites: Rewrites,
+        splits_backward: bool,
+        is_by_value: bool,
     ) -> RoutineSharder:
-        positions = self.allowed.submeshes[stages][0]
+        allowed, homes = self._allowed(rewrites), self.split(rewrites).homes
+        submeshes = allowed.submeshes[stages]
+        positions = next(own for own in submeshes if len(own) == devices)
+        # A pin names the axes of one mesh, so it holds only on stages of its array's size.
+        is_elsewhere = [
+            s is not None and len(submeshes[s]) != devices for s in allowed.layer_stages
+        ]
+        pins = {var: pin for var, pin in allowed.pins.items() if not is_elsewhere[homes[var]]}
         schedules = (
             self._schedule(rewrites, stages, *own)
             for own in self.schedules(stages, splits_backward)
@@ -283,17 +320,22 @@ class PipelineVariants:
             self._catalogue(rewrites, splits_backward, is_by_value),
             functools.partial(self._graph, positions),
             self.target.topology.part(positions),
-            Load(1 / stages, in_flight),
-            self._allowed(rewrites).pins,
+            Load(devices / len(self.target.topology), in_flight),
+            pins,
         )
 
     def _new_split(self, rewrites: Rewrites) -> SplitStep:
-        return split_step(self._by_layer(rewrites.microbatches), self.program, rewrites)
+        if (layered := self._by_layer(rewrites.microbatches, rewrites.chunks)) is None:
+            raise another_program(self.program.name)  # Only a saved plan can ask for this.
+        return split_step(layered, self.program, rewrites)
 
-    def _new_by_layer(self, microbatches: int) -> LayeredStep:
+    def _new_by_layer(self, microbatches: int, chunks: int) -> LayeredStep | None:
+        if chunks > 1:
+            whole = self._by_layer(microbatches, 1)
+            with self.program.tracing():
+                return whole and with_output_in_chunks(whole, chunks)
         step = self._steps(microbatches)
-        assert isinstance(step, Step)
-        return by_layer(step)
+        return by_layer(step) if isinstance(step, Step) else None
 
     def _new_catalogue(
         self, rewrites: Rewrites, splits_backward: bool, is_by_value: bool
@@ -326,7 +368,7 @@ class PipelineVariants:
             if (routine, count) in self._graphs:
                 return self._graphs[routine, count]
         program = routine.program(self.program)
-        logical = self.allowed.mesh or target.topology.part(positions).meshes(1)[0]
+        logical = self.allowed.meshes.get(devices) or target.topology.part(positions).meshes(1)[0]
         mesh = target.mesh(replace(logical, order=tuple(positions[i] for i in logical.order)))
         lowered = lower_unplanned(program, target.with_chip(mesh), target.platform)
         graph = read_graph(lowered, program, len(target.topology))

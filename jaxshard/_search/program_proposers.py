@@ -29,7 +29,7 @@ from jaxshard._sharding.backends import BACKENDS
 from jaxshard._sharding.decisions import Decisions
 from jaxshard._sharding.mesh_search import WORTH_SAVING
 
-from .attempts import WORTH_A_CHANGE, Attempt, Attempts, Choices
+from .attempts import NEARLY_FULL, WORTH_A_CHANGE, WORTH_UNROLLING, Attempt, Attempts, Choices
 from .job import Job
 from .programs import CHUNK_COUNTS
 
@@ -41,17 +41,12 @@ costs a lowering."""
 _ALLOWANCE_STEP = 0.02
 """A new attempt must change the memory allowed for residuals by at least this share of the
 budget."""
-_NEARLY_FULL = 0.8
-"""An attempt whose peak is above this share of the budget may have been slowed to make it fit."""
 _MOST_OF_THE_STATE = 0.99
 """`offload_state` first tries to move this share of the state's bytes to the host. The remaining
 bytes are in many small arrays, which are not worth moving."""
 _CLEAR_GAIN = 0.02
 """If the overlap options save more than this share of the step, the step is not solved again
 without them. Other shardings would win back only a part of the loss."""
-_WORTH_UNROLLING = 0.05
-"""A scan is unrolled only if copies of its stacks' rows take this share of the step. Each layer is
-then compiled by itself, so a smaller gain would not repay the wait."""
 _LEAST_PADDED = 2**20
 """An argument of fewer bytes than this never becomes a `PaddedArray`."""
 _LAYER_TRIES = 3
@@ -120,7 +115,7 @@ def recompute_less(job: Job, tried: Tried) -> Iterator[Choices]:
     # If the ILP's first answer has been tried already and filled the memory, the ILP was too
     # hopeful, so it is asked for answers that keep less.
     first = faster_remat(job.budget)
-    if first is not None and peaks.get(first, 0) > _NEARLY_FULL * job.budget:
+    if first is not None and peaks.get(first, 0) > NEARLY_FULL * job.budget:
         taken = min(peaks[first], job.budget)
         allowances += [(1 - steps * _ALLOWANCE_STEP) * taken for steps in (1, 4)]
     for remat in map(faster_remat, allowances):
@@ -279,7 +274,7 @@ def unroll_layers(job: Job, tried: Tried) -> Iterator[Choices]:
     backend = solved.mesh_costs.compute.backend
     if not backend.sums_in_matmuls or _is_short_of_memory(tried, base):
         return
-    if seconds_in_nested_stacks(solved) < _WORTH_UNROLLING * best.seconds:
+    if seconds_in_nested_stacks(solved) < WORTH_UNROLLING * best.seconds:
         return
     unrolled = replace(
         base.with_rewrites(unrolls_layers=True),

@@ -39,6 +39,7 @@ PROPOSERS: tuple[Proposer, ...] = (
     # These change one thing about the best attempt.
     pipeline.other_stage_counts,
     pipeline.other_microbatch_counts,
+    pipeline.chunk_logits,
     pipeline.separate_weight_pass,
     pipeline.optimal_cuts,
     pipeline.recompute_by_value,

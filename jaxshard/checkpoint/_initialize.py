@@ -34,7 +34,7 @@ from jaxshard._program.padded_arrays import PaddedArray, PaddedSharding, resized
 from jaxshard._units import format_bytes
 
 from ._problems import Problems
-from ._stages import Stages
+from ._stages import AlikeStages, Stages
 from ._trees import (
     abstract,
     committed_sharding,
@@ -143,8 +143,19 @@ class _Initializer:
         return [PaddedArray(x, self._avals[i].shape) if i in padded else x for i, x in made]
 
     def _across_stages(self, positions: list[int]) -> Iterator[StagedArray]:
-        stages, targets = Stages(self._targets), [self._targets[i] for i in positions]
-        avals = [self._avals[i] for i in positions]
+        layers: dict[int, dict[int, Any]] = {i: {} for i in positions}
+        for stages in Stages(self._targets).by_shape:
+            own = [i for i in positions if stages.layers(self._targets[i])]
+            for i, made in zip(own, self._on_alike_stages(stages, own) if own else ()):
+                layers[i] |= made
+        for i, made in layers.items():
+            pieces, aval = [made[layer] for layer in sorted(made)], self._avals[i]
+            typed = (as_keys(piece, aval.dtype) if is_key(aval) else piece for piece in pieces)
+            yield StagedArray(tuple(typed), self._targets[i].axis)
+
+    def _on_alike_stages(self, stages: AlikeStages, positions: list[int]) -> Iterator[Any]:
+        """Yields, for each stack at `positions`, its layers that lie on `stages`."""
+        targets = [self._targets[i] for i in positions]
 
         def bundled(results: list[Any]) -> list[Any]:
             stacks = (results[i] for i in positions)
@@ -152,16 +163,10 @@ class _Initializer:
             return list(map(stages.bundled, data, targets))
 
         shardings = [
-            [bundle.sharding for bundle in stages.bundles(target, aval.ndim)]
-            for target, aval in zip(targets, avals)
+            [bundle.sharding for bundle in stages.bundles(target, self._avals[i].ndim)]
+            for target, i in zip(targets, positions)
         ]
-        for bundles, target, aval in zip(
-            self._compute(bundled, shardings, positions), targets, avals
-        ):
-            stack = stages.unbundled(bundles, target)
-            if is_key(aval):
-                stack = StagedArray(tuple(as_keys(x, aval.dtype) for x in stack.pieces), stack.axis)
-            yield stack
+        return map(stages.unbundled, self._compute(bundled, shardings, positions), targets)
 
     def _compute(self, select: Callable[[list], Any], shardings: Any, sharded: list[int]) -> Any:
         """Compiles and runs the init function, returning only what `select` picks from its results.

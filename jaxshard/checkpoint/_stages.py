@@ -22,7 +22,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from jaxshard._pipeline.run.arrays import STAGE_AXIS, StagedArray, StagedSharding
+from jaxshard._pipeline.run.arrays import STAGE_AXIS, StagedArray, StagedSharding, send
 from jaxshard._program.graph import Spec
 from jaxshard._program.specs import partition_spec, pin_of
 
@@ -41,28 +41,63 @@ class _Bundle(NamedTuple):
 
 
 class Stages:
-    """Converts between ordinary arrays and stacks of layers that are split over pipeline stages.
+    """Joins arrays that lie on the stages of a pipeline into ordinary arrays over all its devices.
 
     `shardings` are the shardings of the pipeline's arrays. Their meshes identify the stages.
     """
 
     def __init__(self, shardings: Iterable[Any]) -> None:
         pieces = (piece for each in shardings for piece in getattr(each, "pieces", [each]))
-        named = dict.fromkeys(piece.mesh for piece in pieces if isinstance(piece, NamedSharding))
-        # A larger mesh is not a stage. It belongs to an array from outside the pipeline.
-        meshes = (mesh for mesh in named if mesh.size == min(other.size for other in named))
-        self._meshes: list[Any] = sorted(meshes, key=lambda mesh: mesh.device_ids.min())
+        meshes: Iterable[Any] = (x.mesh for x in pieces if isinstance(x, NamedSharding))
+        devices = {mesh: set(mesh.devices.flat) for mesh in dict.fromkeys(meshes)}
+        # A mesh that contains another is no stage. It belongs to an array outside the pipeline.
+        stages = (m for m, own in devices.items() if not any(own > x for x in devices.values()))
+        self._meshes = sorted(stages, key=lambda mesh: mesh.device_ids.min())
 
     @functools.cached_property
-    def _whole(self) -> Mesh:
-        """The mesh of the whole pipeline: the stages' meshes, stacked along a new first axis."""
-        grids = [mesh.devices for mesh in self._meshes]
-        devices = [device for grid in grids for device in grid.flat]
-        if len({mesh.shape_tuple for mesh in self._meshes}) > 1 or len(set(devices)) < len(devices):
+    def by_shape(self) -> list["AlikeStages"]:
+        """The stages, grouped by the shape of their meshes."""
+        if len(set(self._devices)) < len(self._devices):
             raise ValueError(
                 "These arrays are on the stages of different plans. Take one plan's at a time."
             )
-        return Mesh(np.stack(grids), (STAGE_AXIS, *self._meshes[0].axis_names))
+        shapes = dict.fromkeys(mesh.shape_tuple for mesh in self._meshes)
+        return [AlikeStages([m for m in self._meshes if m.shape_tuple == own]) for own in shapes]
+
+    @property
+    def _devices(self) -> list[Any]:
+        return [device for mesh in self._meshes for device in mesh.devices.flat]
+
+    def joined(self, staged: StagedArray) -> jax.Array:
+        """Joins the per-layer arrays of `staged` into one array, sharded over all the stages."""
+        if len(self.by_shape) == 1:
+            return self.by_shape[0].joined(staged)
+        # No mesh can have unequal stages along an axis, so each layer is spread over all devices.
+        ways = [math.gcd(size, len(self._devices)) for size in staged.pieces[0].shape]
+        mesh = Mesh(np.reshape(self._devices, (-1, max(ways))), ("copies", "shards"))
+        spread = _named(mesh, along(((),) * staged.ndim, ways.index(max(ways)), ("shards",)))
+        return jnp.concatenate(send(staged.pieces, [spread] * len(staged.pieces)), staged.axis)
+
+    def on_all_stages(self, array: Any) -> jax.Array:
+        """Moves an array from one pipeline stage to the devices of all the stages."""
+        sharding = _named(array.sharding.mesh, ((), *_spec(array.sharding, array.ndim)))
+        held = {shard.device: shard.data[None] for shard in array.addressable_shards}
+        layer = _from_shards((1, *array.shape), array.dtype, sharding, held)
+        return self.joined(StagedArray((layer,))).squeeze(0)
+
+
+class AlikeStages:
+    """Converts between ordinary arrays and the layers of a stack that lie on some stages. The
+    `meshes` of those stages have one shape."""
+
+    def __init__(self, meshes: list[Any]) -> None:
+        self._meshes = meshes
+        grid = np.stack([mesh.devices for mesh in meshes])
+        self._whole = Mesh(grid, (STAGE_AXIS, *meshes[0].axis_names))
+
+    def layers(self, sharding: StagedSharding) -> dict[int, NamedSharding]:
+        """The sharding of each layer of a stack that lies on one of these stages."""
+        return {i: piece for i, piece in enumerate(sharding.pieces) if piece.mesh in self._meshes}
 
     def bundles(self, sharding: StagedSharding, rank: int) -> Iterator[_Bundle]:
         """Groups the layers of a stack, so that each group has at most one layer from each stage.
@@ -70,7 +105,7 @@ class Stages:
         The layers in a group have the same partition spec. `rank` is the stack's number of axes.
         """
         groups: dict[Spec, list[list[int]]] = defaultdict(lambda: [[] for _ in self._meshes])
-        for layer, piece in enumerate(sharding.pieces):
+        for layer, piece in self.layers(sharding).items():
             groups[_spec(piece, rank)][self._meshes.index(piece.mesh)].append(layer)
         for spec, by_stage in groups.items():
             over_stages = _named(self._whole, along(spec, sharding.axis, (STAGE_AXIS,)))
@@ -78,12 +113,13 @@ class Stages:
                 yield _Bundle(layers, over_stages)
 
     def _stack_sharding(self, sharding: StagedSharding, shape: Shape) -> NamedSharding:
-        """Returns a sharding for a whole stack of layers, over the devices of all pipeline stages.
+        """Returns a sharding for a whole stack of layers, over the devices of all these stages.
 
         The stack is sharded like its first layer. If some dimension divides evenly among the
         stages, that dimension is also split over them.
         """
-        spec, sizes = _spec(sharding.pieces[0], len(shape)), self._whole.shape
+        first, *_ = self.layers(sharding).values()
+        spec, sizes = _spec(first, len(shape)), self._whole.shape
         dims = sorted(range(len(shape)), key=lambda dim: (dim == sharding.axis, bool(spec[dim])))
         for dim in dims:
             axes = (*spec[dim], STAGE_AXIS)
@@ -100,8 +136,8 @@ class Stages:
             for layers, _ in self.bundles(sharding, stack.ndim)
         ]
 
-    def unbundled(self, arrays: Sequence[jax.Array], sharding: StagedSharding) -> StagedArray:
-        """Converts `arrays` to a `StagedArray`. Each of `arrays` holds one layer from each stage.
+    def unbundled(self, arrays: Sequence[jax.Array], sharding: StagedSharding) -> dict[int, Any]:
+        """Returns each layer in `arrays`, by its number. Each array has a layer from each stage.
 
         No data moves, since every layer is already on its stage's devices.
         """
@@ -111,7 +147,7 @@ class Stages:
             for layer in bundle.layers:
                 if layer is not None:
                     pieces[layer] = _from_shards(shape, array.dtype, sharding.pieces[layer], held)
-        return StagedArray(tuple(pieces[layer] for layer in sorted(pieces)), sharding.axis)
+        return pieces
 
     def joined(self, staged: StagedArray) -> jax.Array:
         """Joins the per-layer arrays of `staged` into one array, sharded over all the stages."""
@@ -132,13 +168,6 @@ class Stages:
         return _join(
             arrays, order, staged.axis, self._stack_sharding(staged.sharding, staged.shape)
         )
-
-    def on_all_stages(self, array: Any) -> jax.Array:
-        """Moves an array from one pipeline stage to the devices of all the stages."""
-        sharding = _named(array.sharding.mesh, ((), *_spec(array.sharding, array.ndim)))
-        held = {shard.device: shard.data[None] for shard in array.addressable_shards}
-        layer = _from_shards((1, *array.shape), array.dtype, sharding, held)
-        return self.joined(StagedArray((layer,))).squeeze(0)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))

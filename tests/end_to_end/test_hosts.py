@@ -52,6 +52,11 @@ def test_a_step_with_a_plain_gradient_is_pipelined_across_two_processes():
     assert in_two_processes("plain_pipeline", threads=16) == [[2, 0], [0, 2]]
 
 
+@pytest.mark.long
+def test_stages_of_unequal_sizes_train_and_resume_across_two_processes(tmp_path):
+    assert in_two_processes("unequal_stages", tmp_path, threads=16) == [True, True]
+
+
 def test_a_transfer_arrives_though_its_sender_has_gone_on_into_a_collective():
     assert in_two_processes("late_receiver") == [sum(range(4096))] * 2
 

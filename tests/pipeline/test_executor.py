@@ -112,7 +112,9 @@ def test_every_array_is_read_on_its_own_stage_and_before_it_is_freed(name):
 def test_a_stage_holds_as_many_microbatches_as_its_schedule_says(name, held):
     split = split_by_hand()
     inside_stages = split.activations[1], split.activations[3]
-    timeline = memory_timeline(listing_of(split, name), lambda v: v in inside_stages, lambda _: 0)
+    timeline = memory_timeline(
+        listing_of(split, name), lambda slot: slot.var in inside_stages, lambda *_: 0
+    )
     assert timeline.totals.max(axis=1).tolist() == held
 
 

@@ -225,8 +225,7 @@ def test_a_pipeline_for_an_absent_machine_has_stage_numbers():
     ("options", "message"),
     [
         ({"stages": 8}, r"Each of 8 stages needs a hidden layer, and step has 4"),
-        ({"stages": 16}, "16 stages cannot have equally many of 8 devices"),
-        ({"stages": 3}, "Use one of 1, 2, 4, 8"),
+        ({"stages": 16}, "Each of 16 stages needs a device, and there are 8"),
         ({"stages": 0}, "stages=0 is not a positive integer"),
         ({"stages": 2, "schedule": "1F1B"}, "Did you mean '1f1b'"),
         ({"schedule": "gpipe"}, "Give stages= too"),

@@ -111,3 +111,47 @@ def test_integer_weights_are_cut_into_stages():
 
     args = [(20 * normal(8, 8, seed=i)).astype(np.int8) for i in range(4)], normal(4, 8)
     assert_close(jaxshard.autoshard(model, **TWO)(*args), model(*args))
+
+
+def test_labels_that_come_before_their_tokens_do_not_hide_the_batch():
+    assert not is_refused_or_matches_jit(74, pipelined=False)
+
+
+def test_a_pinned_step_returns_its_stacks_layer_by_layer():
+    def step(stack, x):
+        def layer(x, w):
+            return lax.with_sharding_constraint(jnp.tanh(x @ w), jax.P("x")), None
+
+        return stack - jax.grad(lambda stack: lax.scan(layer, x, stack)[0].mean())(stack)
+
+    mesh = jax.sharding.AbstractMesh((2, 2), ("stage", "x"))
+    piped = jaxshard.autoshard(step, stages=2, microbatches=2, mesh=mesh, hardware="h100:1x4")
+    plan = piped.plan(shaped(4, 8, 8), shaped(8, 8))
+    assert isinstance(plan.out_shardings, jaxshard.StagedSharding)
+
+
+@pytest.mark.parametrize("gradient", [jax.value_and_grad, jaxshard.value_and_grad])
+def test_the_last_stage_computes_its_logits_in_chunks_to_fit(gradient, tmp_path):
+    def loss(params, x):
+        x = lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, params["layers"])[0]
+        return jax.nn.logsumexp(x @ params["head"], -1).mean()
+
+    args = {"layers": normal(2, 4, 4), "head": normal(4, 512)}, normal(1024, 4)
+    logits, options = 4 * 1024 * 512, TWO | {"microbatches": 1}
+    step = jaxshard.autoshard(gradient(loss), memory_budget=logits, **options)
+    assert_close(jaxshard.join_stages(step(*args)), jax.jit(gradient(loss))(*args))
+    assert step.verify(*args).compiled_peak_bytes < logits
+    step.save_plans(tmp_path / "plan")
+    saved = jaxshard.autoshard(gradient(loss), plan=tmp_path / "plan", devices=TWO["devices"])
+    assert saved.plan(*args) == step.plan(*args)
+
+
+def test_the_stages_of_a_gpu_pipeline_queue_their_collectives():
+    step = jaxshard.autoshard(jax.grad(mlp_loss), stages=2, microbatches=4, hardware="h100:2x8")
+    args, limit = (
+        ([shaped(4096, 4096)] * 4, shaped(2**16, 4096)),
+        "parallel_collective_overlap_limit",
+    )
+    plain = step.with_options(compiler_options={f"xla_gpu_experimental_{limit}": 0})
+    assert any(limit in name for name in step.plan(*args).compiler_options)
+    assert not plain.plan(*args).compiler_options

@@ -27,7 +27,7 @@ PROGRAMS = SimpleNamespace(
 
 def attempt(choices, seconds, peak, is_short=None, has_placeholder=False):
     is_short = peak > BUDGET if is_short is None else is_short
-    graph = SimpleNamespace(ops=[SimpleNamespace(call=has_placeholder)])
+    graph = SimpleNamespace(has_placeholders=has_placeholder)
     solved = SimpleNamespace(model=SimpleNamespace(graph=graph))
     return Attempt(choices, solved, seconds, peak, peak <= BUDGET, is_short_of_memory=is_short)
 

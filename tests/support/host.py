@@ -100,6 +100,17 @@ def plain_pipeline():
     return [len(stage.mesh.local_devices) for stage in plan.stages]
 
 
+def unequal_stages(folder):
+    """The larger stage spans both processes or lies in one, and comes first or last."""
+    a, b, c, d = jax.devices()
+    for groups in ((a,), (b, c, d)), ((a, b), (c,)), ((b, c), (d,)):
+        placement = jaxshard.Placement.even(groups, 4)
+        assert_trains_as_jit(*mlp_case(), placement=placement, hardware=EAGER, recompute=[])
+    unequal = {"placement": jaxshard.Placement.even([(a,), (b, c, d)], 4), "recompute": []}
+    assert_close(*resumed(folder, [unequal] * 2), rtol=1e-4)
+    return True
+
+
 def late_receiver():
     """The sender goes on into a collective, which takes all its threads, before the other asks."""
     devices = np.array(jax.devices())

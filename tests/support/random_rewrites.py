@@ -169,6 +169,67 @@ def partial_sums(rng):
     return forced(rng, step, args, lambda _: Rewrites(partial_sums=ways))
 
 
+def unrolled_layers(rng):
+    """A loop over microbatches around a scan over layers. Its stacks are read, made and accumulated
+    in ways that may or may not go row by row."""
+    layer = chain(rng, WITHIN_ROWS + ACROSS_ROWS, 2)
+    changes = (
+        lambda g: g,
+        lambda g: g / 3,
+        lambda g: g.mT + g,
+        lambda g: g[::-1],
+        lambda g: g - g.mean(0),
+        lambda g: g.swapaxes(0, 1).swapaxes(0, 1),
+        lambda g: narrowed(g, jnp.float32),
+    )
+    of_weights, of_gradient = chain(rng, changes, 1), chain(rng, changes, 2)
+    is_reversed, is_checkpointed, decays, is_updated = map(bool, rng.random(4) < 0.3)
+
+    def trip(x, own):
+        x = jnp.tanh(layer(x @ own[0], own[0]) + own[1])
+        return x, x.mean()
+
+    def loss(stack, x):
+        body, rows = jax.checkpoint(trip, prevent_cse=False) if is_checkpointed else trip, x[:3]
+        x, means = lax.scan(body, x, (of_weights(stack), rows), reverse=is_reversed)
+        return jnp.sin(x).mean(), means
+
+    def step(stack, batches):
+        def add(carry, x):
+            total, own = carry
+            gradient, means = jax.grad(loss, has_aux=True)(own if is_updated else stack, x)
+            total = (total / 2 if decays else total) + of_gradient(gradient)
+            return (total, own - gradient), means
+
+        return lax.scan(add, (stack, stack), batches)
+
+    args = floats(rng, 3, WIDTH, WIDTH) / 3, floats(rng, 2, 16, WIDTH)
+    return forced(rng, step, args, lambda _: Rewrites(unrolls_layers=True))
+
+
+def wide_products(rng):
+    """A loop that adds float32 gradients to float64 totals. All values are small integers, so the
+    results are exact in both dtypes."""
+    views = (
+        lambda g: g.T,
+        lambda g: g[None].squeeze(0),
+        lambda g: g.reshape(-1).reshape(g.shape),
+        lambda g: jnp.broadcast_to(g[:1], g.shape),
+        lambda g: g * g,
+    )
+    view, is_returned = chain(rng, views, 2), rng.random() < 0.3
+
+    def step(total, batches):
+        def add(total, x):
+            product = x.T @ (x + 1)
+            return total + view(product).astype(total.dtype), product if is_returned else None
+
+        return lax.scan(add, total, batches)
+
+    args = floats(rng, WIDTH, WIDTH), floats(rng, 2, 16, WIDTH).round().astype(np.float32)
+    return forced(rng, step, args, lambda _: Rewrites(widens_products=True))
+
+
 def offloaded_state(rng):
     """An optimizer whose state goes through random ops, for a stack of layers."""
     depth = pick(rng, (3, WIDTH))
@@ -466,6 +527,8 @@ REWRITES = {
     for check in (
         chunks,
         partial_sums,
+        unrolled_layers,
+        wide_products,
         offloaded_state,
         recomputation,
         checkpoints,

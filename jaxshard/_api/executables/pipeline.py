@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-import numpy as np
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxshard._errors import PlanError
 from jaxshard._jaxpr.equations import dtype, has_dtype, nbytes, shape
@@ -19,6 +18,7 @@ from jaxshard._pipeline.routines.unstack import LeafVariables
 from jaxshard._pipeline.run.arrays import STAGE_AXIS, StagedArray, StagedSharding, send
 from jaxshard._pipeline.run.executor import Executor
 from jaxshard._pipeline.run.instructions import InstructionList, list_instructions, memory_timeline
+from jaxshard._pipeline.shard_routines import RoutinePlan
 from jaxshard._plan.hlo import CompiledMemory, temporary_bytes
 from jaxshard._plan.plan import Plan
 from jaxshard._program.annotations import Remat
@@ -64,10 +64,13 @@ class PipelineExecutable(Executable):
         self._listed = functools.cache(lambda own: list_instructions(split, own, chunks, recompute))
         self._listing = self._listed(self._schedule.outline)
         """The step's instructions, with fewer microbatches if it has very many."""
-        self._routines = dict(zip(self._listing.routines, plan.pipeline._routines))
-        ports = [(len(r.inputs), len(r.outputs)) for r in self._listing.routines]
+        self._sizes = [stage._mesh.device_count for stage in plan.stages]
+        routines = self._listing.routines(self._sizes)
+        self._routines = dict(zip(routines, plan.pipeline._routines))
+        ports = [(len(r.inputs), len(r.outputs)) for r, _ in routines]
         if ports != [(len(r.inputs), len(r.outputs)) for r in plan.pipeline._routines]:
             raise another_program(program.name)
+        self._runs = self._listing.runs(self._schedule)
         self._meshes = [target.mesh(stage._mesh) for stage in plan.stages]
         self._shardings = self._slot_shardings(self._listing)
         if is_saved:
@@ -95,7 +98,7 @@ class PipelineExecutable(Executable):
 
     def check_program(self) -> None:
         """Checks that the stages' programs have the ops that the plan expects, by lowering them."""
-        for routine, stage in {routine: (routine, stage) for routine, stage in self._runs}.values():
+        for routine, stage in {(r, self._sizes[s]): (r, s) for r, s in self._runs}.values():
             self._lower(routine, stage)
 
     def lowered_stages(self) -> tuple[dict[str, jax.stages.Lowered], ...]:
@@ -116,23 +119,21 @@ class PipelineExecutable(Executable):
         """The peak memory of the fullest stage: the arrays that are live between its programs, plus
         the compiler's figure for the temporaries of the program that is running."""
         working = {
-            routine: temporary_bytes(analysis, self.target.backend)
+            (routine, stage): temporary_bytes(analysis, self.target.backend)
             for routine, stage in self._runs
             if (compiled := self._local(routine, stage))
             and (analysis := compiled.memory_analysis())
         }
         sizes = {
-            var: math.prod(sharding.shard_shape(shape(var))) * dtype(var).itemsize
-            for var, sharding in dict(
-                zip((s.var for s in self._listing.slots), self._shardings)
-            ).items()
+            slot: math.prod(sharding.shard_shape(shape(slot.var))) * dtype(slot.var).itemsize
+            for slot, sharding in dict(zip(self._listing.slots, self._shardings)).items()
         }
         totals = memory_timeline(
-            self._listed(self._schedule), sizes.__getitem__, lambda r: working.get(r, 0)
+            self._listed(self._schedule), sizes.__getitem__, lambda *run: working.get(run, 0)
         ).totals
         fullest = totals.max(axis=1).argmax()
         arguments = (self._listing.slots[slot] for slot in self._listing.arguments)
-        held = sum(sizes[var] for var, stage in arguments if stage == fullest)
+        held = sum(sizes[slot] for slot in arguments if slot.stage == fullest)
         return CompiledMemory(held, int(totals.max()) - held)
 
     def runner(self, leaves: list[Any]) -> Callable[[list[Any]], Any]:
@@ -159,14 +160,14 @@ class PipelineExecutable(Executable):
         with jax.set_mesh(None):
             # A first transfer would time out while its other end was still compiling.
             finish_together(lambda: list(self.compiled_runs()), self.target.devices)
-            executor = Executor(listing, self._slot_shardings(listing), self._local)
+            is_outline = listing is self._listing
+            shardings = self._shardings if is_outline else self._slot_shardings(listing)
+            executor = Executor(listing, shardings, self._local)
         self._warn_if_over_budget()
         return executor
 
-    @functools.cached_property
-    def _runs(self) -> dict[tuple[Routine, int], int]:
-        schedule = self._schedule
-        return self._listing.runs(schedule.microbatches / schedule.outline.microbatches)
+    def _plan_of(self, routine: Routine, stage: int) -> RoutinePlan:
+        return self._routines[routine, self._sizes.index(self._sizes[stage])]
 
     def _local(self, routine: Routine, stage: int) -> Compiled | None:
         """Compiles `routine`, one of the programs of `stage`. Returns `None` if this process holds
@@ -180,22 +181,22 @@ class PipelineExecutable(Executable):
         return self._compile_on(self.plan.stages[stage]._mesh, self._lower(routine, stage))
 
     def _lower_routine(self, routine: Routine, stage: int) -> Annotated:
-        program, own = routine.program(self.program), self._routines[routine]
+        program, own = routine.program(self.program), self._plan_of(routine, stage)
         with jax.set_mesh(None):
             specs = own.inputs, own.outputs
             return self._lower_with(program, self._meshes[stage], specs, own.annotations)
 
     def _slot_shardings(self, listing: InstructionList) -> list[NamedSharding]:
         """The sharding of each array in `InstructionList.slots`. An array keeps its spec when it is
-        sent to another stage, and an array that no `Routine` reads is replicated."""
-        specs: dict[int, Spec] = {}
-        for routine, _, inputs, outputs, _ in listing.instructions:
-            if routine is not None:
-                own = self._routines[routine]
-                specs.update(zip((*inputs, *outputs), (*own.inputs, *own.outputs)))
-        for routine, _, inputs, outputs, _ in listing.instructions:
-            for source, copy in zip(inputs, outputs) if routine is None else ():
-                specs[source] = specs[copy] = specs.get(source) or specs.get(copy, ())
+        sent to a stage of the same size, and an array that no `Routine` reads is replicated."""
+        specs = dict(self._ports(listing))
+        for routine, stage, inputs, outputs, _ in listing.instructions:
+            if (
+                routine is None
+                and self._sizes[listing.slots[inputs[0]].stage] == self._sizes[stage]
+            ):
+                for source, copy in zip(inputs, outputs):
+                    specs[source] = specs[copy] = specs.get(source) or specs.get(copy, ())
         sharding = functools.cache(
             lambda stage, spec, kind: NamedSharding(
                 self._meshes[stage], partition_spec(spec), memory_kind=kind
@@ -206,36 +207,40 @@ class PipelineExecutable(Executable):
             for i, (var, stage) in enumerate(listing.slots)
         ]
 
+    def _ports(self, listing: InstructionList) -> Iterator[tuple[int, Spec]]:
+        """Yields each slot that a program reads or writes, with its sharding in that program."""
+        for routine, stage, inputs, outputs, _ in listing.instructions:
+            if routine is not None:
+                own = self._plan_of(routine, stage)
+                yield from zip((*inputs, *outputs), (*own.inputs, *own.outputs))
+
     def _check_shardings(self, plan: Plan) -> None:
         """Checks that a saved plan gives each array the same sharding in every `Routine` that uses
         it."""
-        listing, sizes = self._listing, self._meshes[0].shape
-        stated = [
-            pair
-            for routine, _, inputs, outputs, _ in listing.instructions
-            if routine is not None and (own := self._routines[routine])
-            for pair in zip((*inputs, *outputs), (*own.inputs, *own.outputs))
-        ]
+        listing = self._listing
+        stated = list(self._ports(listing))
         specs = {array.path: array.layout for stage in plan.stages for array in stage.arguments}
         paths = {slot: self._split.paths[listing.slots[slot].var] for slot in listing.arguments}
         # An argument may have been renamed since, which changes nothing in the program.
         stated += [(slot, specs[path]) for slot, path in paths.items() if path in specs]
-        if not all(divides(spec, shape(listing.slots[slot].var), sizes) for slot, spec in stated):
-            raise another_program(self.program.name)
+        for slot, spec in stated:
+            var, stage = listing.slots[slot]
+            sizes = self._meshes[stage].shape
+            if {*itertools.chain(*spec)} - {*sizes} or not divides(spec, shape(var), sizes):
+                raise another_program(self.program.name)
         if any(partition_spec(spec) != self._shardings[slot].spec for slot, spec in stated):
             raise another_program(self.program.name)
 
     def _shared_results(self) -> dict[int, NamedSharding]:
         """The shardings of the small results, such as the loss, that are copied to every process.
         The keys are the results' positions."""
-        if jax.process_count() == 1 or not isinstance(first := self._meshes[0], Mesh):
+        if jax.process_count() == 1 or self.target.devices is None:
             return {}
-        grid = np.stack([mesh.devices for mesh in self._meshes])
-        whole = Mesh(grid, (STAGE_AXIS, *first.axis_names))
+        everywhere = NamedSharding(Mesh(self.target.devices, (STAGE_AXIS,)), PartitionSpec())
         pieces = [(var, each.axis) for each in self._split.results for var in each.vars]
         return {
-            position: NamedSharding(whole, self._shardings[slot].spec)
-            for position, ((var, axis), slot) in enumerate(zip(pieces, self._listing.results))
+            position: everywhere
+            for position, (var, axis) in enumerate(pieces)
             if axis is None and var not in self._split.carried
             if nbytes(var) <= _SHARED_BYTES and not has_dtype(var, jax.dtypes.extended)
         }

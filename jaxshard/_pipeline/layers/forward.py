@@ -71,8 +71,7 @@ def _holding(constants: Mapping[Var, Any]) -> list[JaxprEqn]:
     A backward rule may close over such arrays, and a `Trip` has no constants."""
     builder = Builder(inlined=())
     for var, array in constants.items():
-        builder.call(jax.jit(lambda array=array: jnp.copy(array)))
-        builder.equations[-1] = builder.equations[-1].replace(outvars=[var])
+        builder.define(var, jax.jit(lambda array=array: jnp.copy(array)))
     return builder.equations
 
 

@@ -10,7 +10,7 @@ that one routine both reads and writes a layer's state.
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,9 +18,12 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
+from jaxshard._jaxpr.blocks import Obstacle
 from jaxshard._jaxpr.equations import (
     Atom,
     Builder,
+    as_jaxpr,
+    downstream,
     dtype,
     free_variables,
     needed,
@@ -32,6 +35,7 @@ from jaxshard._jaxpr.equations import (
 )
 from jaxshard._program.annotations import Rewrites
 from jaxshard._program.program import Program
+from jaxshard._rewrites.chunking import in_chunks
 from jaxshard._rewrites.microbatches.loop import empty_total
 from jaxshard._rewrites.remat.candidates import Candidates
 
@@ -39,7 +43,7 @@ from ..layers.recompute import Recompute
 from .owners import Slice, slice_layers
 from .passes import LayerPasses, Passes
 from .routine import RoutineCall, Routines
-from .step import Step
+from .step import Step, backward_of
 from .unstack import LeafVariables, Unstacked, unstack
 
 
@@ -169,8 +173,8 @@ class SplitStep:
     joined: tuple[JaxprEqn, ...]
     """The equations that cannot run layer by layer, and so need a whole stack of layers at once."""
     rewrites: Rewrites
-    """The microbatches into which jaxshard split the batch, and the partial sums in which it
-    accumulates each gradient."""
+    """The microbatches into which jaxshard split the batch, the chunks of the logits, and how
+    gradients are accumulated."""
     _constants: Mapping[Var, Any]
     _layers: LayerPasses
 
@@ -204,6 +208,28 @@ def by_layer(whole: Step) -> LayeredStep:
     unstacked = unstack(whole)
     step, slices = slice_layers(unstacked.step)
     return LayeredStep(unstacked._replace(step=step), slices)
+
+
+def with_output_in_chunks(layered: LayeredStep, count: int) -> LayeredStep | None:
+    """Computes the output layer's largest temporary, usually the logits, in `count` chunks. Returns
+    `None` if that cannot be done.
+
+    The loop over the chunks goes through the loss and back, so it belongs to the backward pass.
+    """
+    *others, own = layered.slices
+    chunked = in_chunks(as_jaxpr([*own.forward, *own.backward], own.inputs, own.outputs), count)
+    if isinstance(chunked, Obstacle) or chunked.consts:
+        return None
+    builder = Builder(inlined=())
+    for var, result in zip(own.outputs, builder.splice(chunked, own.inputs)):
+        builder.define(var, jnp.copy, result)
+    loops = (each for each in builder.equations if each.primitive.name == "scan")
+    late = downstream(builder.equations, producers([*loops, *backward_of(builder.equations)]))
+    forward, backward = list[JaxprEqn](), list[JaxprEqn]()
+    for equation in builder.equations:
+        is_backward = own.backward and not late.isdisjoint(equation.outvars)
+        (backward if is_backward else forward).append(equation)
+    return layered._replace(slices=[*others, own._replace(forward=forward, backward=backward)])
 
 
 def split_step(layered: LayeredStep, program: Program, rewrites: Rewrites) -> SplitStep:
@@ -268,17 +294,20 @@ def _totals(
     starts, sums, finished = Builder(), Builder(), {}
     for output, var in filled.items():
         total = step.totals.get(output)
-        starts.splice(_empty(total and total.reduction, var.aval), [])
-        starts.equations[-1] = starts.equations[-1].replace(outvars=[var])
+        starts.define(var, _empty(total and total.reduction, var.aval))
         if total is not None:
             is_in_parts = rank(var) > rank(output)
-            finished[total.var] = sums.apply(None, lambda x: x.sum(0), var) if is_in_parts else var
+            finished[total.var] = sums.apply_alike(None, _sum_of_parts, var) if is_in_parts else var
     return starts.equations, sums.equations, finished
 
 
+def _sum_of_parts(parts: jax.Array) -> jax.Array:
+    return parts.sum(0)
+
+
 @functools.lru_cache(maxsize=256)
-def _empty(reduction: str | None, kind: Any) -> Any:
-    """The jaxpr of an empty total, or of a stack of zeros if there is no `reduction`."""
+def _empty(reduction: str | None, kind: Any) -> Callable[[], jax.Array]:
+    """A function that makes an empty total, or a stack of zeros if there is no `reduction`."""
     if reduction is None:
-        return jax.make_jaxpr(lambda: jnp.copy(jax.lax.full(kind.shape, 0, kind.dtype)))()
-    return jax.make_jaxpr(lambda: jnp.copy(empty_total(reduction, kind)))()
+        return lambda: jnp.copy(jax.lax.full(kind.shape, 0, kind.dtype))
+    return lambda: jnp.copy(empty_total(reduction, kind))

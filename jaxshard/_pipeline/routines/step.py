@@ -89,13 +89,14 @@ def read_step(program: Program, microbatches: int = 1) -> Step | Obstacle:
     has no such loop of its own, its batch is split into this many `microbatches`."""
     builder = Builder(CALLS | DERIVATIVE_WRAPPERS | {"cond"})
     arguments = [Var(aval) for aval in program.jaxpr.in_avals]
-    if not (has_loop(program) or takes_gradient(program)):
+    is_looped, is_training = has_loop(program), takes_gradient(program)
+    if not (is_looped or is_training):
         with program.tracing():
             program = replace(program, jaxpr=with_caches_stacked(program.jaxpr))
-    if has_loop(program):
+    if is_looped:
         _check_loops(program)
         results = builder.splice(program.jaxpr, arguments)
-    elif microbatches > 1 or takes_gradient(program):
+    elif microbatches > 1 or is_training:
         with program.tracing():
             looped = split_batch(program, microbatches, left_to_pipeline)
         if isinstance(looped, Obstacle):

@@ -83,8 +83,7 @@ def _after_the_loop(step: Step, deferred: Sequence[JaxprEqn]) -> Step:
         names |= zip(equation.outvars, after.add(equation, operands))
     for share, total in step.totals.items():
         if share in gone:
-            after.call(_copy_as(total.var), names[share])
-            after.equations[-1] = after.equations[-1].replace(outvars=[total.var])
+            after.define(total.var, _copy_as(total.var), names[share])
     body = [equation for equation in step.body if gone.keys().isdisjoint(equation.outvars)]
     return replace(step, body=body, after=[*after.equations, *step.after], totals=totals)
 

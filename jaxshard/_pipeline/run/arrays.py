@@ -138,7 +138,7 @@ def as_keys(data: jax.Array, dtype: Any) -> jax.Array:
 
 
 def send(arrays: Sequence[Any], targets: Sequence[NamedSharding]) -> list[Any]:
-    """Transfers `arrays` to another stage's mesh. Each target has the same spec as its array."""
+    """Transfers `arrays` to another stage's mesh."""
     return [_on_data(partial(_send, target=to), x) for x, to in zip(arrays, targets)]
 
 
@@ -155,13 +155,18 @@ def in_order(program: Callable[..., Any]) -> Callable[..., Any]:
 
 def _send(array: Any, target: NamedSharding) -> jax.Array:
     source: Any = array.sharding
-    if source.mesh == target.mesh:
-        return array
     senders, receivers = processes_of(source.mesh), processes_of(target.mesh)
-    if senders.isdisjoint(receivers) and _can_put_across_hosts(array):
+    is_alike = source.mesh.shape == target.mesh.shape and source.is_equivalent_to(
+        source.update(spec=target.spec), array.ndim
+    )
+    if is_alike and source.mesh == target.mesh:
+        return array
+    if is_alike and senders.isdisjoint(receivers) and _can_put_across_hosts(array):
         return jax.device_put(array, target)
     if jax.process_index() not in senders | receivers:
         return absent(array, target)
+    if not is_alike:
+        return _resharded(array, target)
     shards = {shard.device: shard.data for shard in array.addressable_shards}
     grid = np.stack([source.mesh.devices, target.mesh.devices])
     if all(a.process_index == b.process_index for a, b in zip(*grid.reshape(2, -1))):
@@ -169,6 +174,36 @@ def _send(array: Any, target: NamedSharding) -> jax.Array:
     else:
         arrived = _permuted(array, shards, Mesh(grid, (STAGE_AXIS, *source.mesh.axis_names)))
     return _assembled(array.shape, array.dtype, target, arrived)
+
+
+def _resharded(array: Any, target: NamedSharding) -> jax.Array:
+    """Moves `array` to a mesh of another shape, or to another spec. The array is gathered on its
+    own devices and broadcast, and each target device keeps its shard."""
+    source, shape = array.sharding.mesh, array.shape
+    copies = {}
+    if jax.process_index() in processes_of(source):
+        gathered = in_order(_replicated)(array, NamedSharding(source, PartitionSpec()))
+        copies = {shard.device: shard.data for shard in gathered.addressable_shards}
+    both = Mesh(list(dict.fromkeys([*source.devices.flat, *target.mesh.devices.flat])), STAGE_AXIS)
+    stacked, zeros = NamedSharding(both, PartitionSpec(STAGE_AXIS)), np.zeros(shape, array.dtype)
+    rows = {device: copies.get(device, zeros)[None] for device in stacked.addressable_devices}
+    stack = _assembled((both.size, *shape), array.dtype, stacked, rows)
+    spread = in_order(_first_row)(stack, NamedSharding(both, PartitionSpec()))
+    indices = target.devices_indices_map(shape)
+    kept = (shard for shard in spread.addressable_shards if shard.device in indices)
+    return _assembled(
+        shape, array.dtype, target, {s.device: s.data[indices[s.device]] for s in kept}
+    )
+
+
+@partial(jax.jit, static_argnums=1)
+def _replicated(array: jax.Array, sharding: NamedSharding) -> jax.Array:
+    return jax.lax.with_sharding_constraint(array, sharding)
+
+
+@partial(jax.jit, static_argnums=1)
+def _first_row(stack: jax.Array, sharding: NamedSharding) -> jax.Array:
+    return jax.lax.with_sharding_constraint(stack[0], sharding)
 
 
 def _can_put_across_hosts(array: Any) -> bool:
@@ -229,7 +264,7 @@ def _data_on_host(array: Any) -> np.ndarray:
     local = np.zeros(array.shape, array.dtype)
     if jax.process_index() in owners:
         whole = NamedSharding(array.sharding.mesh, PartitionSpec())
-        local = np.asarray(jax.jit(jnp.copy, out_shardings=whole)(array).addressable_data(0))
+        local = np.asarray(_replicated(array, whole).addressable_data(0))
     # If every process owns the array, it is on all of them, or each made its own on local devices.
     if len(owners) == jax.process_count() or (
         len(owners) == 1 and multihost_utils.process_allgather(jax.process_index() in owners).all()

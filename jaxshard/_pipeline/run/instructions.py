@@ -54,13 +54,19 @@ class InstructionList:
     tasks: tuple[tuple[int, ...], ...]
     """For each nonempty task of the schedule, the indices in `instructions` of the task's calls."""
 
-    @property
-    def routines(self) -> list[Routine]:
-        """The distinct programs that the instructions call, in the order of their first use."""
-        return list(dict.fromkeys(each.routine for each in self.instructions if each.routine))
+    def routines(self, sizes: Sequence[int]) -> list[tuple[Routine, int]]:
+        """The distinct programs that the instructions call, in the order of their first use.
 
-    def runs(self, scale: float) -> dict[tuple[Routine, int], int]:
-        """Counts the calls of each program on each stage, given `scale` times the microbatches."""
+        `sizes` has each stage's number of devices. A program is listed once for each size of stage
+        that runs it, and is paired with the first stage of that size.
+        """
+        calls = ((each.routine, each.stage) for each in self.instructions if each.routine)
+        return list(dict.fromkeys((routine, sizes.index(sizes[stage])) for routine, stage in calls))
+
+    def runs(self, schedule: Schedule) -> dict[tuple[Routine, int], int]:
+        """Counts the calls of each program on each stage under `schedule`, given that these are the
+        instructions of its `outline`."""
+        scale = schedule.microbatches / schedule.outline.microbatches
         looped = {position for task in self.tasks for position in task}
         counts: dict[tuple[Routine, int], float] = defaultdict(float)
         for position, (routine, stage, *_) in enumerate(self.instructions):
@@ -195,17 +201,16 @@ class MemoryTimeline(NamedTuple):
 
 def memory_timeline(
     listing: InstructionList,
-    size_of: Callable[[Var], int],
-    working_bytes: Callable[[Routine], float],
+    size_of: Callable[[Slot], int],
+    working_bytes: Callable[[Routine, int], float],
 ) -> MemoryTimeline:
     """Adds up each stage's memory at each instruction: the live arrays, plus temporaries.
 
     `size_of` gives an array's bytes on one device, and `working_bytes` gives the bytes of a
-    program's temporaries.
+    program's temporaries on a stage.
     """
     end, stages = len(listing.instructions) + 1, np.array([slot.stage for slot in listing.slots])
-    known = {var: size_of(var) for var in {slot.var for slot in listing.slots}}
-    sizes = np.array([known[slot.var] for slot in listing.slots], dtype=float)
+    sizes = np.array(list(map(functools.cache(size_of), listing.slots)), dtype=float)
     starts, stops = [0] * len(sizes), [end] * len(sizes)
     working, overwritten = np.zeros((stages.max(initial=0) + 1, end)), dict[int, int]()
     for time, (routine, stage, inputs, outputs, freed) in enumerate(listing.instructions):
@@ -214,7 +219,7 @@ def memory_timeline(
         for slot in freed:
             stops[slot] = time + 1
         if routine is not None:
-            working[stage, time] = working_bytes(routine)
+            working[stage, time] = working_bytes(routine, stage)
             overwritten |= {inputs[position]: time for position in routine.in_place.values()}
     for slot in (*listing.arguments, *listing.constants):  # The caller holds on to these.
         stops[slot] = end

@@ -64,11 +64,6 @@ def fold(paths: Iterable[str], traits: Iterable[Hashable]) -> list[Folded]:
     return sorted(folded, key=lambda each: each.members)
 
 
-def axis_sizes(plan: PlanRecord) -> dict[str, int]:
-    """Maps each axis of the plan's mesh to its size. In a pipeline, this is one stage's mesh."""
-    return dict(plan.stages[0].mesh.shape)
-
-
 def spec_cell(spec: Spec, sizes: Mapping[str, int]) -> Cell:
     """Returns a table cell that shows `spec` as text. In HTML, it also has a sketch of the
     shards."""
@@ -93,8 +88,8 @@ def argument_figure(plan: PlanRecord) -> Figure:
     collapsible tree."""
     arrays = [array for stage in plan.stages for array in stage.arguments]
     stage_of = [number for number, stage in enumerate(plan.stages) for _ in stage.arguments]
-    sizes = axis_sizes(plan)
-    folded = fold((a.path for a in arrays), ((a.shape, a.dtype, a.layout) for a in arrays))
+    traits = ((a.shape, a.dtype, a.layout, a.bytes_per_device) for a in arrays)
+    folded = fold((array.path for array in arrays), traits)
     header = columns("`path", "`type", "`spec", "+#shards", "+#arrays", "#per device")
     if plan.pipeline:
         header += columns("#stages")
@@ -108,7 +103,7 @@ def argument_figure(plan: PlanRecord) -> Figure:
     def row(label: Cell, leaf: Folded | None) -> Row:
         if leaf is None:
             return [label, *[""] * (len(header) - 1)]
-        array = arrays[leaf.members[0]]
+        array, sizes = arrays[leaf.members[0]], plan.stages[stage_of[leaf.members[0]]].mesh.shape
         cells: list[str | Cell] = [label, type_text(array), spec_cell(array.layout, sizes)]
         cells += str(math.prod(shard_counts(array.layout, sizes))), str(len(leaf.members))
         cells.append(bytes_on_fullest_stage(leaf.members))

@@ -11,9 +11,9 @@ from jaxshard._units import format_bytes, format_change, format_seconds
 
 from ..document import Cell, Document, Notes, Record, Report, Row, Section, Table, Tables, columns
 from ..record import PlanRecord
-from .arrays import axis_sizes, fold, type_text
+from .arrays import fold, type_text
 from .charts import tiling
-from .overview import SHOWN_COLLECTIVES, mesh_text, summary_record
+from .overview import SHOWN_COLLECTIVES, summary_record
 
 Figures = dict[str, tuple[str, Callable[[float], str]]]
 """Maps the label of a table's row to a pair: the attribute to show, and a function to format it."""
@@ -30,7 +30,7 @@ _FIGURES: Figures = {
 _WORDS: dict[str, Callable[[PlanRecord], str]] = {
     "function": lambda plan: plan.function,
     "hardware": lambda plan: plan.hardware.name,
-    "mesh": mesh_text,
+    "mesh": lambda plan: plan._mesh_text,
     "strategy": lambda plan: plan.strategy,
     "schedule": lambda plan: plan.pipeline.schedule if plan.pipeline else "",
 }
@@ -124,12 +124,11 @@ class PlanDiff(Report):
 
 
 def _arguments(plan: PlanRecord) -> dict[Hashable, Record]:
-    sizes = axis_sizes(plan)
     return {
         (array.path,): {
             "type": type_text(array),
             "spec": format_spec(array.layout),
-            "ways": shard_counts(array.layout, sizes),
+            "ways": shard_counts(array.layout, stage.mesh.shape),
             "bytes_per_device": array.bytes_per_device,
         }
         for stage in plan.stages

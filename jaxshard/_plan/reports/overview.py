@@ -34,7 +34,7 @@ from ..record import NO_BOUND, Alternative, PlanRecord
 from ..residuals import Residual
 from ..stage import Stage
 from . import charts
-from .arrays import argument_figure, array_table, axis_sizes
+from .arrays import argument_figure, array_table
 
 SHOWN_COLLECTIVES = 12
 _SHOWN_LINES = 8
@@ -65,18 +65,12 @@ def plan_document(plan: PlanRecord) -> Document:
     return Document(f"Plan for {plan.function} on {plan.hardware.name}", sections)
 
 
-def mesh_text(plan: PlanRecord) -> str:
-    """Returns the plan's mesh in the form "x=2 y=4", or "2 stages of x=4" for a pipeline."""
-    mesh = str(plan.stages[0]._mesh)
-    return f"{len(plan.stages)} stages of {mesh}" if plan.pipeline else mesh
-
-
 def _mesh_facts(plan: PlanRecord) -> Iterator[Fact]:
     count, nodes = sum(stage.mesh.size for stage in plan.stages), plan.hardware.nodes
     devices = f"on {count} device{'s' if count > 1 else ''}"
     if plan.alternatives and not plan.pipeline:
         devices += ", no pipeline"
-    yield Fact("mesh", mesh_text(plan), devices)
+    yield Fact("mesh", plan._mesh_text, devices)
     if crossing := plan.stages[0].network_axes:
         yield Fact("slow network", "+".join(crossing), f"of the mesh, between {nodes} nodes")
     elif plan.pipeline and nodes > 1:
@@ -243,7 +237,7 @@ def _memory(plan: PlanRecord) -> Section:
     stage = max(plan.stages, key=lambda stage: stage.peak_bytes)
     curve, arguments, budget = stage.memory_curve, stage._argument_bytes, plan.memory_budget
     chart = [Figure(lambda: charts.memory_chart(curve, arguments, budget))] if curve else []
-    buffers = array_table(stage.largest_buffers, axis_sizes(plan))
+    buffers = array_table(stage.largest_buffers, stage.mesh.shape)
     where = f" of stage {plan.stages.index(stage)}" if plan.pipeline else ""
     return Section(f"Memory{where}, and the largest buffers at its peak", [*chart, buffers])
 

@@ -33,9 +33,8 @@ from ..document import (
 )
 from ..plan import Plan
 from ..stage import PlannedArray
-from .arrays import axis_sizes, spec_cell
+from .arrays import spec_cell
 from .charts import line_chart
-from .overview import mesh_text
 
 _FIGURES = "step_seconds", "compute_seconds", "communication_seconds", "peak_bytes", "strategy"
 _TIE = 1e-6
@@ -123,14 +122,14 @@ class Explanation(Report):
     def _document(self) -> Document:
         table = table_of(list(map(self._row, self._trials())))
         array = f"{self.pattern}, {format_type(self.array.dtype, self.array.shape)},"
-        title = f"Why {array} is {format_spec(self.array.layout)} on {mesh_text(self.plan)}"
+        title = f"Why {array} is {format_spec(self.array.layout)} on {self.plan._mesh_text}"
         reason = "No other way to split it divides its shape."
         if self.alternatives:
             reason = f"It is pinned. {self._reason()}" if self.is_pinned else self._reason()
         return Document(title, [Section("", [Notes([reason]), table])])
 
     def _row(self, trial: Trial) -> Record:
-        spec = spec_cell(self._spec(trial), axis_sizes(self.plan))
+        spec = spec_cell(self._spec(trial), _held(self.plan, self.array.path)[1])
         row = {"`spec": spec, "#step time": trial._time_text}
         if (plan := trial.plan) is not None:
             change = format_change(self.plan.step_seconds, plan.step_seconds)
@@ -165,14 +164,13 @@ def explain_argument(
 
     `leaves` are those arrays. `replan` takes options of `autoshard`, and returns the new plan.
     """
-    first, sizes = leaves[0], axis_sizes(plan)
+    first = leaves[0]
     if other := next((leaf for leaf in leaves if len(leaf.shape) != len(first.shape)), None):
         raise ValueError(
             f"{pattern!r} matches {first.path} and {other.path}, whose ranks differ, so no spec "
             "suits both. Ask about one of them."
         )
-    names = first.path, f"{first.path}[0]"  # A pipeline lists a stack of layers row by row.
-    array = next(a for stage in plan.stages for a in stage.arguments if a.path in names)
+    array, sizes = _held(plan, first.path)
     shapes = {array.shape, *(leaf.shape for leaf in leaves)}
     trials = [
         _try_options(replan, pins={pattern: partition_spec(spec)})
@@ -183,6 +181,13 @@ def explain_argument(
     trials.sort(key=lambda t: (0, t.plan.step_seconds) if t.plan else (1, t.minimum_bytes))
     whole = replace(array, path=first.path, shape=first.shape)
     return Explanation(pattern, whole, plan, first.pin is not None, tuple(trials))
+
+
+def _held(plan: Plan, path: str) -> tuple[PlannedArray, Mapping[str, int]]:
+    """Returns the plan's argument at `path`, and the shape of the mesh that holds it."""
+    names = path, f"{path}[0]"  # A pipeline lists a stack of layers row by row.
+    held = ((array, stage.mesh.shape) for stage in plan.stages for array in stage.arguments)
+    return next(pair for pair in held if pair[0].path in names)
 
 
 def _splitting_axes(spec: Spec, sizes: Mapping[str, int]) -> list[set[str]]:
@@ -246,7 +251,7 @@ class Sweep(Report):
         return row | {
             "#step time": trial._time_text,
             "#peak memory": format_bytes(trial._peak_bytes),
-            "mesh": mesh_text(plan) if plan else "",
+            "mesh": plan._mesh_text if plan else "",
             "strategy": plan.strategy if plan else "",
         }
 

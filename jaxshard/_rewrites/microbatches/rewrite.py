@@ -1,7 +1,8 @@
 """Finds the batch among a step's arguments, and rewrites the step as a loop over microbatches."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -58,13 +59,14 @@ def batch_of(program: Program) -> Batch | None:
     carried, merits = set(program.carried.values()), dict[Batch, tuple[int, int]]()
     matmuls = list(_matmuls(block.equations, bodies))
     for is_carried, axis in (False, 0), (False, 1), (True, 0):
-        alike = {
-            (leaf.path.partition(".")[0], leaf.shape, leaf.dtype): Batch(i, axis, leaf.shape[axis])
-            for i, leaf in reversed(list(enumerate(program.arguments)))
-            if (i in carried) == is_carried and math.prod(leaf.shape[axis : axis + 1]) > 1
-        }
-        for batch in alike.values():
-            seeds = {block.inputs[batch.position]: Fact(cut=Cut(axis), is_fed=True)}
+        # Arrays of one type in one argument, such as tokens and their labels, are tried together.
+        alike = defaultdict[Hashable, list[int]](list)
+        for i, leaf in enumerate(program.arguments):
+            if (i in carried) == is_carried and math.prod(leaf.shape[axis : axis + 1]) > 1:
+                alike[leaf.path.partition(".")[0], leaf.shape, leaf.dtype].append(i)
+        for positions in reversed(alike.values()):
+            batch = Batch(positions[0], axis, program.arguments[positions[0]].shape[axis])
+            seeds = {block.inputs[i]: Fact(cut=Cut(axis), is_fed=True) for i in positions}
             facts = Facts(block, bodies, seeds, batch.counts[1])
             kept = sum(facts.of(each.outvars[0]).cut is not None for each in matmuls)
             merits[batch] = kept, 0 if merits.keys() and (is_carried or axis) else len(facts.ways)
@@ -151,7 +153,8 @@ def _add_loop(
     """Appends the loop to `out`, and returns the whole value of each `wanted` variable."""
     body = Builder(inlined=())
     writer.write(body, [*block.inputs, *block.constants])
-    kept, totals = ([v for v in wanted if facts.of(v).state is s] for s in list(State)[1:3])
+    kept = [var for var in wanted if facts.of(var).state is State.SLICED]
+    totals = [var for var in wanted if facts.of(var).state is State.SHARED]
     inputs = {inner: version for version, inner in writer.inputs.items()}
     given = (writer.read(body, var, facts.of(var).form) for var in (*kept, *totals))
     outputs = body.distinct(list(given), inputs)
