@@ -33,19 +33,19 @@ def replay(executable: PipelineExecutable) -> float:
     listing = executable._listed(executable._schedule)
     shardings, stages = executable._slot_shardings(listing), executable.plan.stages
     nodes = [[device.process_index for device in stage.mesh.devices.flat] for stage in stages]
-    # A program is the same on every stage, so it is compiled for one of them.
-    hosts = dict(executable._runs.keys())
+    # A program is the same on all stages of a size, so it is compiled for one of them.
+    hosts = {(routine, len(nodes[stage])): stage for routine, stage in executable._runs}
 
     @functools.cache
-    def run_seconds(routine: Any) -> float:
-        lowered = executable._lower(routine, hosts[routine]).lowered
+    def run_seconds(routine: Any, devices: int) -> float:
+        lowered = executable._lower(routine, hosts[routine, devices]).lowered
         return score(lowered.compile(COMPILER_OPTIONS["gpu"]), "gpu").step_ms / 1e3
 
     def send_seconds(slots: tuple[int, ...], source: int, target: int) -> float:
         types = [(listing.slots[slot].var.aval, shardings[slot]) for slot in slots]
         size = sum(math.prod(s.shard_shape(kind.shape)) * kind.dtype.itemsize for kind, s in types)
         count = len(nodes[source])
-        pairs = [(device, count + device) for device in range(count)]
+        pairs = [(device % count, count + device) for device in range(len(nodes[target]))]
         return Nodes(nodes[source] + nodes[target]).permute(size, pairs)
 
     ready, free = defaultdict(float), defaultdict(float)
@@ -54,7 +54,7 @@ def replay(executable: PipelineExecutable) -> float:
             resource = listing.slots[inputs[0]].stage, stage
             seconds = send_seconds(inputs, *resource)
         else:
-            resource, seconds = stage, run_seconds(routine)
+            resource, seconds = stage, run_seconds(routine, len(nodes[stage]))
         free[resource] = max([free[resource], *(ready[slot] for slot in inputs)]) + seconds
         ready |= dict.fromkeys(outputs, free[resource])
     return max(free.values())

@@ -6,6 +6,7 @@ equation by any traced function.
 
     equations.py     lists of equations: their data flow, and the `Builder` that writes them
     blocks.py        `Block`, `rewrite`, and the `Loop` that writes a scan
+    rows.py          writes a block in which stacked arrays are held row by row
     traversal.py     `nested`, `map_equations`, and questions about a whole jaxpr
     dimensions.py    what each primitive does to dimensions, and how to run it on a slice
     indexing.py      looks into the indices of gathers and scatters

@@ -157,6 +157,8 @@ def _losses(plan: PlanRecord) -> Iterator[str]:
         yield "The splitting of the batch into microbatches. The program may not fit."
     if plan._rewrites.partial_sums > 1:
         yield "The summing of accumulated gradients across devices once, after their loop."
+    if plan._rewrites.unrolls_layers:
+        yield "The unrolling of the scan over layers. Keep the layers in a list."
     if plan._rewrites.sorted_parts > 1:
         yield "The sorting of each device's tokens alone. Put the layer of experts in a shard_map."
     if plan._rewrites.stacks_chains:

@@ -8,6 +8,8 @@
     offloaded_state.py   keeps an optimizer's state in host memory
     partial_sums.py      sums accumulated gradients across devices once, after their loop
     stacking.py          stacks chains of ops that are alike, such as Muon's for each weight
+    unrolling.py         unrolls a scan over layers inside a loop over microbatches
+    wide_products.py     lets the matmul that makes a gradient add it to its total
 
 A rewrite changes only the ops for which it is known to be exact, up to the order of floating-point
 sums. `_search/` decides whether a rewrite is worth applying, by planning the program with the
