@@ -59,6 +59,7 @@ from ._plan.reports.verify import Difference, ResultDifference, Verification
 from ._plan.reports.what_if import Explanation, Sweep, Trial
 from ._plan.residuals import Residual
 from ._plan.stage import PlannedArray, Stage
+from ._plan.trainer_settings import Degree
 from ._program.attention.attention import dot_product_attention
 from ._program.padded_arrays import PaddedArray, PaddedSharding
 from ._program.sharding_rules.sharding_rule import sharding_rule
@@ -75,6 +76,7 @@ __all__ = [
     "CompiledCollective",
     "Computation",
     "Contender",
+    "Degree",
     "Difference",
     "Explanation",
     "Hardware",

@@ -59,7 +59,7 @@ def _compute_seconds(decisions: Decisions, calibration: Calibration) -> float:
 
 def time_ratio(run: Recorded, calibration: Calibration) -> float:
     """The predicted time over the recorded one."""
-    seconds = span_cost(run.decisions(calibration), range(len(run.graph.ops))).seconds
+    seconds = span_cost(run.decisions(calibration), range(len(run.graph.ops)), {}).seconds
     return seconds * 1e3 / run.record["step_ms"]
 
 

@@ -408,7 +408,8 @@ def _batch_sizes(given: Any) -> list[int] | None:
 
 def _named_mesh(call: Call, options: Options) -> AnyMesh | None:
     """The mesh that the user has set: by `mesh=`, by `jax.set_mesh`, or in the arguments' types."""
-    return options.mesh or ambient_mesh() or explicit_mesh_of(call)
+    ambient = None if options.ignore_pins and options.devices else ambient_mesh()
+    return options.mesh or ambient or explicit_mesh_of(call)
 
 
 def _unstaged(call: Call) -> Call:
@@ -466,6 +467,7 @@ def autoshard(
     ignore_remat: bool = False,
     pad_state: bool = True,
     microbatches: int | None = None,
+    while_trips: float | Mapping[str, float] | None = None,
     stages: int | str | None = None,
     schedule: str | None = None,
     chunks_per_stage: int | None = None,
@@ -503,12 +505,15 @@ def autoshard(
             text, to a `PartitionSpec`. If you give no mesh, take the axis names from the plan that
             the function gets without `pins`.
         ignore_pins: Drop the function's own sharding constraints, and the shardings on its `jit`.
+            With `devices`, the planner also ignores the mesh of `jax.set_mesh`.
         ignore_remat: Drop the function's own `jax.checkpoint`s, so that the planner chooses what to
             recompute. By default they are dropped only if the step does not fit with them.
         pad_state: Whether a large argument that the devices do not divide may be split anyway, if
             that is needed to fit or saves 10% of the time. It then comes back as a `PaddedArray`.
         microbatches: Into how many parts to split the batch. The results are those of the whole
             batch. 1 forbids splitting. Default: enough to fit, or to fill the stages.
+        while_trips: How many times a `while_loop` runs on average, such as the tokens that one
+            call generates. A dict gives a number for each loop's "file.py:line". Default: 10.
         stages: How many pipeline stages to cut the function into, or "auto". With 1 there is no
             pipeline, but whole layers of a `jaxshard.value_and_grad` may be recomputed.
         schedule: "gpipe", "1f1b", "interleaved", "zero_bubble_v" or "auto". Default: "1f1b", or

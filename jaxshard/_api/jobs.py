@@ -33,7 +33,7 @@ from jaxshard._search.programs import ProgramVariants
 from jaxshard._search.search import search
 from jaxshard._search.target import Target
 
-from . import reuse, stages
+from . import like, reuse, stages
 from .calls import Call, Convention
 from .compiler_options import may_overlap
 from .debug import Debugger, status_line
@@ -268,7 +268,9 @@ class TracedRequest:
                 with jax.set_mesh(None):
                     program = trace(request.convention, request.call, options, None)
                 return program, target.first_device()
-        return reuse.adopt(options.like, program, target) if options.like else (program, target)
+        if options.like is not None:
+            return like.adopt(options.like, program, target, request.call.leaves)
+        return program, target
 
     def _new_layers(self, is_pipeline: bool) -> LayeredProgram:
         """Traces the step with any loop over microbatches of its own as one equation."""

@@ -2,6 +2,7 @@
 backend."""
 
 import difflib
+import math
 import numbers
 import os
 from collections.abc import Mapping
@@ -17,6 +18,7 @@ from jaxshard._pipeline.layers.recompute import Range, parse_ranges
 from jaxshard._pipeline.placement import Placement
 from jaxshard._pipeline.schedules import DEFAULT_SCHEDULE, SCHEDULES
 from jaxshard._plan.plan import Plan
+from jaxshard._program.graph import WhileTrips
 from jaxshard._program.specs import AnyMesh
 from jaxshard._units import parse_bytes
 
@@ -139,7 +141,7 @@ _PIPELINING = ("stages", "schedule", "chunks_per_stage", "recompute", "placement
 OWN_OPTIONS = (
     *("mesh", "devices", "hardware", "memory_budget", "check_memory", "time_limit"),
     *("plan", "like", "carried", "pins", "ignore_pins", "ignore_remat"),
-    *("offload", "host_memory_budget", "pad_state", "microbatches"),
+    *("offload", "host_memory_budget", "pad_state", "microbatches", "while_trips"),
     *_PIPELINING,
 )
 _OFFLOADS = ("activations", "all", "none")
@@ -171,6 +173,7 @@ class Options:
     ignore_remat: bool
     pad_state: bool
     microbatches: int | None
+    while_trips: WhileTrips
     pipelining: PipelineOptions
     jit: Mapping[str, Any]
     """The options of `jax.jit` that were given."""
@@ -284,6 +287,7 @@ def parse_options(given: Mapping[str, Any]) -> Options:
         ignore_remat=bool(own["ignore_remat"]),
         pad_state=own["pad_state"] is None or bool(own["pad_state"]),
         microbatches=_microbatches(own["microbatches"]),
+        while_trips=_while_trips(own["while_trips"]),
         pipelining=pipelining,
         jit={name: value for name, value in jit.items() if value is not None},
     )
@@ -293,6 +297,18 @@ def _microbatches(given: Any) -> int | None:
     if not (given is None or _is_count(given)):
         raise ValueError(f"microbatches={given!r} is not a positive integer.")
     return given and int(given)
+
+
+def _while_trips(given: Any) -> WhileTrips:
+    by_source = dict(given) if isinstance(given, Mapping) else {} if given is None else {"": given}
+    for source, trips in by_source.items():
+        is_number = isinstance(trips, numbers.Real) and not isinstance(trips, bool)
+        if not (isinstance(source, str) and is_number and 0 < trips < math.inf):
+            raise ValueError(
+                f"while_trips={given!r} is not a positive number, or a dict of them such as "
+                '{"model.py:12": 200}.'
+            )
+    return WhileTrips(tuple(sorted((source, float(n)) for source, n in by_source.items())))
 
 
 def _check_type(option: str, value: object, kind: Any, expected: str) -> None:

@@ -1,8 +1,6 @@
-"""Applies an earlier plan to a program. `plan=` takes all of that plan, and `like=` takes part."""
+"""Checks that a saved plan applies to a call, and says how it differs if not."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 
 from jax.extend.core import Var
 
@@ -11,12 +9,10 @@ from jaxshard._jaxpr.equations import dtype, shape
 from jaxshard._pipeline.routines.split import SplitStep
 from jaxshard._plan.plan import Plan
 from jaxshard._plan.stage import PlannedArray
-from jaxshard._program.graph import Pin, format_spec, format_type
+from jaxshard._program.graph import format_spec, format_type
 from jaxshard._program.program import Leaf, Program
 from jaxshard._search.target import Target
 from jaxshard._units import format_bytes
-
-from .tracing import reconciled
 
 _LISTED_DIFFERENCES = 6
 
@@ -39,13 +35,14 @@ def check_mesh(plan: Plan, name: str, target: Target) -> None:
 
 
 def check_pipeline_applies(plan: Plan, program: Program, split: SplitStep, target: Target) -> None:
-    pieces = sorted(_pieces(split).values(), key=lambda leaf: leaf.path)
+    pieces = sorted(pieces_of(split).values(), key=lambda leaf: leaf.path)
     planned = sorted((a for stage in plan.stages for a in stage.arguments), key=lambda a: a.path)
     differences = _mesh_differences(plan, target) + _array_differences(planned, pieces)
     _refuse(plan, program.name, differences + _budget_differences(plan))
 
 
-def _pieces(split: SplitStep) -> dict[Var, Leaf]:
+def pieces_of(split: SplitStep) -> dict[Var, Leaf]:
+    """The arguments of a pipeline, with a leaf for each layer of a stack."""
     return {var: Leaf(path, shape(var), dtype(var)) for var, path in split.paths.items()}
 
 
@@ -101,78 +98,6 @@ def _array_differences(planned: Sequence[PlannedArray], leaves: Sequence[Leaf]) 
     return differences
 
 
-def adopt(plan: Plan, program: Program, target: Target) -> tuple[Program, Target]:
-    """Applies `like=plan`, and returns the new program and target. The target gets the plan's mesh.
-
-    An argument of `program` that matches an argument of `plan` is pinned to that argument's
-    sharding. A result that matches an argument of `plan` is pinned too, since it will be passed to
-    the function that `plan` was made for.
-    """
-    check_device_count(plan, target)
-    arguments = tuple(map(_adopter(plan), program.arguments))
-    logical = plan.stages[0]._mesh
-    target = replace(target, named_mesh=target.mesh(logical), absent_order=logical.order)
-    taken = _as_taken(plan)
-    results = (x if i in program.carried else taken(x) for i, x in enumerate(program.results))
-    return reconciled(replace(program, arguments=arguments, results=tuple(results))), target
-
-
-def shared_shardings(plan: Plan, split: SplitStep) -> dict[Var, Pin]:
-    """Applies `like=plan` to a pipeline. Maps each argument variable of `split` to the sharding of
-    the matching array in `plan`, if there is one."""
-    adopted = _adopter(plan)
-    return {v: pin for v, leaf in _pieces(split).items() if (pin := adopted(leaf).pin) is not None}
-
-
 def check_device_count(plan: Plan, target: Target) -> None:
     if differences := _mesh_differences(plan, target):
         raise PlanError(f"The plan given as like= does not apply: {differences[0]}. Leave it out.")
-
-
-def _as_taken(plan: Plan) -> Callable[[Leaf], Leaf]:
-    """Returns a function that pins a result to the sharding of the matching argument of `plan`.
-
-    The two match if they have the same type and their paths end alike, as "result.1.k" and
-    "cache.k" do. An argument that is a bare array has no path to compare, so it matches by type
-    alone. But `plan` must then also return an array of that type and sharding, as a decoding step
-    returns its cache.
-    """
-    (stage, *_), by_type = plan.stages, defaultdict(list)
-    returned = {(array.shape, array.dtype, array.layout) for array in stage.results}
-    for array in stage.arguments:
-        if "." in array.path or (array.shape, array.dtype, array.layout) in returned:
-            by_type[array.shape, array.dtype].append(array)
-
-    def taken(leaf: Leaf) -> Leaf:
-        layouts = {
-            array.layout
-            for array in by_type[leaf.shape, str(leaf.dtype)]
-            if leaf.path.endswith("".join(array.path.partition(".")[1:]))
-        }
-        return replace(leaf, pin=layouts.pop()) if leaf.pin is None and len(layouts) == 1 else leaf
-
-    return taken
-
-
-def _adopter(plan: Plan) -> Callable[[Leaf], Leaf]:
-    """Returns a function that pins a leaf to the sharding of the matching argument of `plan`.
-
-    The two match if they have the same shape and path. The first part of the path may differ, since
-    two functions may name one argument differently.
-    """
-
-    def inner_path(array: PlannedArray | Leaf) -> tuple[str, tuple[int, ...]]:
-        return array.path.partition(".")[2], array.shape
-
-    arrays = [array for stage in plan.stages for array in stage.arguments]
-    by_path = {(array.path, array.shape): array for array in arrays}
-    by_inner_path = {inner_path(array): array for array in reversed(arrays)}
-    uses = Counter(map(inner_path, arrays))
-
-    def adopted(leaf: Leaf) -> Leaf:
-        match = by_path.get((leaf.path, leaf.shape))
-        if match is None and ("." in leaf.path or uses[inner_path(leaf)] == 1):
-            match = by_inner_path.get(inner_path(leaf))
-        return leaf if match is None or leaf.pin is not None else replace(leaf, pin=match.layout)
-
-    return adopted

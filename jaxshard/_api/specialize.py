@@ -25,6 +25,7 @@ from .debug import Debugger
 from .executables.executable import Executable
 from .idle import on_fastest_devices
 from .jobs import Request
+from .like import frame_like
 from .planner import Planner
 
 _LEAST_TIGHTENINGS = 0.97, 0.94, 0.88, 0.76, 0
@@ -149,6 +150,7 @@ class _Planning:
 
     def planned(self) -> Executable:
         """Plans within the budget. Under `check_memory=True` the compiled peak must fit too."""
+        self._warn_if_nothing_is_shared()
         budget = self._options.memory_budget or default_budget(self._hardware)
         is_checked = bool(self._options.check_memory)
         plan = self._plan_within(budget)
@@ -224,6 +226,18 @@ class _Planning:
         if not options.is_propagated:
             self._debugger.dump("after.mlir", lambda: _as_text(executable))
         return executable
+
+    def _warn_if_nothing_is_shared(self) -> None:
+        like = self._options.like
+        if like is None or like.pipeline or self._options.given.get("like") is None:
+            return
+        frame = frame_like(like, program := self._planner.program(), self._request.call.leaves)
+        if not (frame.arguments or frame.results):
+            warn(
+                f"{program.name} shares no array with the plan of {like.function} given as "
+                "like=, so it takes only the mesh. Arrays match by their shapes and the ends of "
+                "their paths. jaxshard.plan_together matches them by identity instead."
+            )
 
     def _plan_within(self, allowance: int) -> Plan:
         """Returns a plan for `allowance` bytes per device. The first process makes the plan or

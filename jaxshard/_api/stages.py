@@ -24,6 +24,7 @@ from jaxshard._search.pipelines import AllowedPipelines
 from jaxshard._search.target import Target
 
 from . import reuse
+from .like import shared_shardings
 from .options import Options
 
 
@@ -70,7 +71,7 @@ def allowed_pipelines(
     else:
         reuse.check_device_count(like, target)
         layer_stages = tuple(layer.stage for layer in like.layers)
-        pins = reuse.shared_shardings(like, split) | pins
+        pins = shared_shardings(like, split) | pins
         divisions, meshes = _fixed([stage._mesh for stage in like.stages])
     if layer_stages is not None and len(layer_stages) != count:
         raise PlanError(

@@ -11,12 +11,14 @@ from jax.extend.core import ClosedJaxpr
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jaxshard._errors import PlanError
+from jaxshard._jaxpr.equations import source_of
 from jaxshard._jaxpr.traversal import (
     check_size,
     has_checkpoint,
     has_partial_sums,
     has_users_shard_map,
     named_meshes,
+    nested,
     without_dead_code,
 )
 from jaxshard._pipeline.layers.forward import ignores_remat
@@ -34,7 +36,7 @@ from jaxshard._program.pins import (
     spread,
     without_pins,
 )
-from jaxshard._program.program import Leaf, Program, memory_kind_of
+from jaxshard._program.program import Leaf, Program, memory_kind_of, reconciled
 from jaxshard._program.sharding_rules.calls import setting
 from jaxshard._program.specs import AnyMesh, auto_twin, mesh_context, pin_of
 from jaxshard._program.stablehlo.validate import divides
@@ -128,11 +130,25 @@ def trace(convention: Convention, call: Call, options: Options, mesh: AnyMesh | 
         has_partial_sums=explicit_mesh is not None and has_partial_sums(jaxpr.jaxpr),
         is_on_arguments_devices=arguments_mesh is not None,
         grouped_method=_grouped_method(),
+        while_trips=options.while_trips,
     )
+    _check_loops_named(program)
     # A loop that is split into layers has lost its checkpoints already, before its gradient.
     if options.ignore_remat and tracing_for.value in (None, PIPELINED) and not has_loop(program):
         program = _without_checkpoints(program)
     return reconciled(program)
+
+
+def _check_loops_named(program: Program) -> None:
+    """Raises a `ValueError` if `while_trips=` names a line that has no `while_loop`."""
+    if not (named := {source for source, _ in program.while_trips.by_source if source}):
+        return
+    loops = (each for each in nested(*program.jaxpr.eqns) if each.primitive.name == "while")
+    if missing := named - (sources := set(map(source_of, loops))):
+        found = f"Its loops are at {', '.join(sorted(sources))}." if sources else "It has none."
+        raise ValueError(
+            f"while_trips= names {min(missing)!r}, where {program.name} has no while_loop. {found}"
+        )
 
 
 def _grouped_method() -> Method:
@@ -315,23 +331,6 @@ def _by_pattern(
     paths = [leaf.path for leaf in arguments]
     specs = {index: spec for pattern, spec in pins.items() for index in matching(pattern, paths)}
     return _pinned(arguments, list(map(specs.get, range(len(arguments)))), mesh)
-
-
-def reconciled(program: Program) -> Program:
-    """Makes pins agree between each argument and the result that is its new value (`carried=`).
-
-    If only one of the two is pinned, both get that pin. If they are pinned differently, the pair no
-    longer counts as carried.
-    """
-    arguments, results, carried = list(program.arguments), list(program.results), {}
-    for position, source in program.carried.items():
-        argument, result = arguments[source], results[position]
-        if argument.pin is None or result.pin is None or argument.pin == result.pin:
-            carried[position] = source
-            leader = result if argument.pin is None else argument
-            arguments[source] = replace(argument, pin=leader.pin)
-            results[position] = replace(result, pin=leader.pin)
-    return replace(program, arguments=tuple(arguments), results=tuple(results), carried=carried)
 
 
 class Traced:

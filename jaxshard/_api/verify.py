@@ -50,7 +50,9 @@ def _collectives(executable: Executable) -> tuple[list[Collective], tuple[Compil
         replace(collective, count=collective.count * count)
         for stage, program, count in runs
         for collective in collectives_of(
-            HloModule(program), executable.target.topology, plan.stages[stage]._mesh
+            HloModule(program, executable.program.while_trips),
+            executable.target.topology,
+            plan.stages[stage]._mesh,
         )
     )
     stages = dict.fromkeys(stage for stage, _, _ in runs)

@@ -88,6 +88,11 @@ class Chip:
     source: str
 
     @property
+    def peak_flops(self) -> float:
+        """The matmul FLOP/s of the faster 16-bit format, which `Hardware.flops` states."""
+        return max(self.flops["bfloat16"], self.flops.get("float16", 0))
+
+    @property
     def is_rack(self) -> bool:
         """Whether one NVLink domain spans several hosts, as in a rack of 72 GB200s."""
         return not self.torus and math.prod(self.host_shape or ()) < (self.largest_node or 0)
@@ -96,6 +101,7 @@ class Chip:
 FALLBACKS = {
     "int8": "bfloat16",
     "float8": "bfloat16",
+    "float16": "bfloat16",
     "float32": "bfloat16",
     "float32_high": "float32",
     "float32_highest": "float32_high",
@@ -109,7 +115,7 @@ _DATASHEET = "The maker's datasheet, without sparsity. The vector and network ra
 GPU_SHARE = 0.74
 """The share of a GPU's memory that a program may use. JAX takes 75% of the memory that is left
 after the driver's own use."""
-_PCIE_4, _PCIE_5 = 3.2e10, 6.4e10
+_PCIE_3, _PCIE_4, _PCIE_5 = 1.6e10, 3.2e10, 6.4e10
 
 
 def _flat_torus(shape: tuple[int, ...]) -> tuple[bool, ...]:
@@ -171,6 +177,9 @@ gpu = partial(
     calibrated_as="h100",
     source=_DATASHEET,
 )
+
+card = partial(gpu, link_bandwidth=_PCIE_4, network_bandwidth=1.5e9, overlaps_by_default=False)
+"""Defaults for a GPU that has only PCIe, in a host on ordinary Ethernet."""
 
 STAND_INS = {"tpu": "tpu-v5p", "gpu": "a100", "cpu": "cpu"}
 """For each platform, the known chip whose figures are used when a chip is not recognised."""
@@ -302,17 +311,73 @@ CHIPS = [
     replace(
         _A100_40GB, name="a100-40gb-pcie", device_kind=r"A100-PCIE-40GB$", link_bandwidth=_PCIE_4
     ),
-    gpu(
+    card(
+        name="t4",
+        device_kind=r"\bT4$",
+        # Its tensor cores take only float16 and int8.
+        flops={"float16": 6.5e13, "int8": 1.3e14, "bfloat16": 8.1e12, "float64": 2.5e11},
+        vector_flops=4e12,
+        memory_bytes=_usable(15),
+        memory_bandwidth=3.2e11,
+        link_bandwidth=_PCIE_3,
+        host_bandwidth=1.2e10,
+        cuda=Cuda((7, 5), 40, 1.59, 64, 4),
+    ),
+    card(
+        name="a10g",
+        device_kind=r"\bA10G$",
+        flops=_gpu_rates(7e13, 3.15e13, 4.9e11, has_float8=False),
+        vector_flops=1.6e13,
+        memory_bytes=_usable(22.5),
+        memory_bandwidth=6e11,
+        cuda=Cuda((8, 6), 80, 1.71, 100, 6),
+    ),
+    card(
         name="l4",
         device_kind=r"\bL4$",
         flops=_gpu_rates(1.21e14, 3.03e13, 4.7e11),
         vector_flops=1.5e13,
         memory_bytes=_usable(22.5),
         memory_bandwidth=3e11,
-        link_bandwidth=_PCIE_4,
-        network_bandwidth=1.5e9,
         cuda=Cuda((8, 9), 58, 2.04, 100, 48),
-        overlaps_by_default=False,
+    ),
+    card(
+        name="l40s",
+        device_kind=r"\bL40S$",
+        flops=_gpu_rates(3.62e14, 9.16e13, 1.4e12),
+        vector_flops=4.6e13,
+        memory_bytes=_usable(45),
+        memory_bandwidth=8.64e11,
+        cuda=Cuda((8, 9), 142, 2.52, 100, 96),
+    ),
+    card(
+        name="rtx6000-ada",
+        device_kind=r"\bRTX 6000 Ada( Generation)?$",
+        flops=_gpu_rates(3.64e14, 9.11e13, 1.4e12),
+        vector_flops=4.6e13,
+        memory_bytes=_usable(48),
+        memory_bandwidth=9.6e11,
+        cuda=Cuda((8, 9), 142, 2.505, 100, 96),
+    ),
+    # A GeForce halves its rate for floats when it accumulates in float32, as XLA has it do.
+    card(
+        name="rtx4090",
+        device_kind=r"\bRTX 4090$",
+        flops=_gpu_rates(1.652e14, 8.26e13, 1.3e12) | {"int8": 6.606e14},
+        vector_flops=4.1e13,
+        memory_bytes=_usable(24),
+        memory_bandwidth=1.008e12,
+        cuda=Cuda((8, 9), 128, 2.52, 100, 72),
+    ),
+    card(
+        name="rtx5090",
+        device_kind=r"\bRTX 5090$",
+        flops=_gpu_rates(2.095e14, 1.048e14, 1.6e12) | {"int8": 8.38e14},
+        vector_flops=5.2e13,
+        memory_bytes=_usable(32),
+        memory_bandwidth=1.792e12,
+        link_bandwidth=_PCIE_5,
+        cuda=Cuda((12, 0), 170, 2.41, 100, 96),
     ),
     _H100,
     replace(

@@ -156,7 +156,7 @@ def hardware_of(chip: Chip) -> Hardware:
     return Hardware(
         name=chip.name,
         platform=chip.platform,
-        flops=chip.flops["bfloat16"],
+        flops=chip.peak_flops,
         vector_flops=chip.vector_flops,
         memory_bytes=chip.memory_bytes,
         memory_bandwidth=chip.memory_bandwidth,

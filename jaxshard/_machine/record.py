@@ -227,9 +227,9 @@ def calibration_of(hardware: HardwareRecord) -> Calibration:
 
 
 def speed_of(hardware: HardwareRecord, number_format: str) -> float:
-    """Returns how fast matmuls in `number_format` are, as a multiple of the rate for bfloat16."""
-    rates = chip_in(hardware).flops
-    speeds = {name: rate / rates["bfloat16"] for name, rate in rates.items()}
+    """Returns how fast matmuls in `number_format` are, as a multiple of `Hardware.flops`."""
+    chip = chip_in(hardware)
+    speeds = {name: rate / chip.peak_flops for name, rate in chip.flops.items()}
     speeds |= dict(calibration_of(hardware).rates)
     while number_format not in speeds:
         number_format = FALLBACKS[number_format]

@@ -21,6 +21,7 @@ from jaxshard._machine.topology import LogicalMesh, Topology
 from jaxshard._program.annotations import Annotations
 from jaxshard._program.graph import Graph, Pin, Spec
 from jaxshard._rewrites.partial_sums import RepeatedSums, Trip, repeated_sums
+from jaxshard._sharding.analysis.weights import Weights, find_weights, served_weights
 from jaxshard._sharding.backends import BACKENDS
 from jaxshard._sharding.constraints import annotations_of
 from jaxshard._sharding.decisions import Decisions
@@ -73,12 +74,19 @@ class ShardedRoutines:
     @functools.cached_property
     def costs(self) -> dict[Routine, SpanCost]:
         """The modelled seconds and bytes of one call of each `Routine`."""
-        repeats = self.catalogue.repeats
-        return {r: span_cost(self.decisions, span, repeats[r]) for r, span in self._spans.items()}
+        served = served_weights(self.decisions.model.graph, self._weights)
+        return {
+            routine: span_cost(self.decisions, span, served, self.catalogue.repeats[routine])
+            for routine, span in self._spans.items()
+        }
 
     @functools.cached_property
     def parallelism(self) -> tuple[str, ...]:
         """What each axis of a stage's mesh does, such as "FSDP" or "tensor parallel"."""
+        return parallelism(self.decisions, self._weights)
+
+    @functools.cached_property
+    def _weights(self) -> Weights:
         graph, producers = self.decisions.model.graph, self.decisions.producers
         state = set(map(self.catalogue.array, self.catalogue.state))
         # A routine's argument has its shared array as an operand.
@@ -87,7 +95,7 @@ class ShardedRoutines:
             (array,) = graph.ops[producers[argument.value]].operands or (argument.value,)
             if array not in state:
                 data.add(argument.value)
-        return parallelism(self.decisions, data)
+        return find_weights(graph, self.decisions.model.batch, data)
 
     def repeated_sums(self) -> RepeatedSums | None:
         """Returns the all-reduces of gradients that run for every microbatch, if there are any."""

@@ -176,16 +176,17 @@ def _as_cell(cell: str | Cell) -> Cell:
 # Text
 
 WIDTH = 100
-_NARROWEST_COLUMN = 6
-_BREAK = re.compile(r" |\.(?!\d+\b[^.]|py:)")
-"""Where a cell may wrap: after a space or a dot, but not inside "1.5 GiB" or "model.py:12"."""
+_WORD = re.compile(r"(?:\[[^][]*\]|\d [KMGTP]?i?B\b|\d [mu]?s\b|\.(?=\d+\b[^.]|py:)|[^ .])*[ .]?")
+"""A piece of a cell that stays on one line. It ends at a space or a dot, but not at one inside
+"1.5 GiB", "model.py:12" or brackets."""
+_INDENT = 6
 
 
 def as_text(document: Document, width: int | None = None) -> str:
     """Renders `document` as text. The default width is the terminal's, or 100 with no terminal."""
     is_terminal = sys.stdout is not None and sys.stdout.isatty()
     width = width or (shutil.get_terminal_size().columns if is_terminal else WIDTH)
-    lines = textwrap.wrap(_printable(document.title), width)
+    lines = _filled(_printable(document.title), width)
     for title, elements in document.sections:
         parts = ("\n".join(_lines(element, width)) for element in elements)
         if body := "\n\n".join(filter(None, parts)):
@@ -194,14 +195,25 @@ def as_text(document: Document, width: int | None = None) -> str:
 
 
 def table_lines(table: Table, width: int = WIDTH) -> list[str]:
-    """Renders `table` as lines of text. Cells of the widest columns wrap, so nothing is cut off."""
+    """Renders `table` as lines of text, and breaks no word. Cells of the widest columns wrap. If
+    that is not enough, the last columns of text move to a line of their own below each row."""
     kept = {i: column for i, column in enumerate(table.columns) if not column.is_html_only}
     rows = [[_printable(_as_cell(row[i]).text) for i in kept] for row in table.rows[: table.shown]]
     if not rows:
         return []
     header = [column.title for column in kept.values()]
     aligns = [">" if column.style == "number" else "<" for column in kept.values()]
-    lines = list(_aligned([header, *rows], aligns, width))
+    least, beside = _least_widths([header, *rows]), list(range(len(header)))
+    for column in sorted(beside[1:], key=lambda i: (aligns[i] == ">", -i)):
+        if sum(least[i] + 2 for i in beside) > width:
+            beside.remove(column)
+    grid = [[row[i] for i in beside] for row in (header, *rows)]
+    first, *others = _aligned(grid, [aligns[i] for i in beside], width)
+    lines = list(first)
+    for row, own in zip(rows, others):
+        below = [f"{header[i]} {text}" for i, text in enumerate(row) if text and i not in beside]
+        details = _wrapped(", ".join(below), width - _INDENT) if below else ()
+        lines += [*own, *(" " * _INDENT + line for line in details)]
     if rest := len(table.rows) - len(rows):
         lines.append(f"  and {rest:,} more")
     return lines
@@ -213,27 +225,46 @@ def _lines(element: Element, width: int) -> Iterator[str]:
             yield from table_lines(table, width)
         case Facts(facts):
             rows = [[f.label, _printable(f"{f.value} {f.detail}".strip())] for f in facts]
-            yield from _aligned(rows, "<<", width)
+            yield from itertools.chain(*_aligned(rows, "<<", width))
         case Notes(notes):
             first, rest = ("  - ", "    ") if len(notes) > 1 else ("  ", "  ")
             for note in map(_printable, notes):
-                yield from textwrap.wrap(note, width, initial_indent=first, subsequent_indent=rest)
+                yield from _filled(note, width, initial_indent=first, subsequent_indent=rest)
 
 
-def _aligned(rows: Sequence[Sequence[str]], aligns: Sequence[str], width: int) -> Iterator[str]:
+def _filled(text: str, width: int, **indents: Any) -> list[str]:
+    return textwrap.wrap(text, width, break_on_hyphens=False, **indents)
+
+
+def _least_widths(rows: Sequence[Sequence[str]]) -> list[int]:
+    """Returns the length of the longest word in each column."""
+    words = (_WORD.findall(" ".join(column)) for column in zip(*rows))
+    return [max(1, *(len(word.rstrip()) for word in own)) for own in words]
+
+
+def _aligned(
+    rows: Sequence[Sequence[str]], aligns: Sequence[str], width: int
+) -> Iterator[list[str]]:
+    """Yields the lines of each row."""
     widths = [max(1, *map(len, column)) for column in zip(*rows)]
-    while sum(widths) + 2 * len(widths) > width and max(widths) > _NARROWEST_COLUMN:
-        widths[widths.index(max(widths))] -= 1
+    least = _least_widths(rows)
+    while sum(widths) + 2 * len(widths) > width and max(widths) > 1:
+        columns = [i for i, own in enumerate(widths) if own > least[i]] or range(len(widths))
+        widths[max(columns, key=widths.__getitem__)] -= 1
     for row in rows:
-        for parts in itertools.zip_longest(*map(_wrapped, row, widths), fillvalue=""):
-            yield "".join(f"  {p:{a}{size}}" for p, a, size in zip(parts, aligns, widths)).rstrip()
+        lines = itertools.zip_longest(*map(_wrapped, row, widths), fillvalue="")
+        yield [
+            "".join(f"  {p:{a}{size}}" for p, a, size in zip(parts, aligns, widths)).rstrip()
+            for parts in lines
+        ]
 
 
 def _wrapped(text: str, width: int) -> Iterator[str]:
-    """Splits `text` into lines of at most `width` characters, after a space or dot if possible."""
+    """Splits `text` into lines of at most `width` characters, between words if possible."""
     while len(text) > width:
-        breaks = (match.end() for match in _BREAK.finditer(text) if match.end() <= width)
-        stop = max(breaks, default=width)
+        words = (word for word in _WORD.finditer(text) if word.group())
+        stops = (word.end() for word in words if len(text[: word.end()].rstrip()) <= width)
+        stop = max(stops, default=width)
         yield text[:stop].rstrip()
         text = text[stop:]
     yield text

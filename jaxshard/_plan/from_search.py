@@ -28,7 +28,7 @@ from jaxshard._search.pipelines import CutPipeline
 from jaxshard._search.programs import ProgramVariants
 from jaxshard._sharding.constraints import splits_of
 from jaxshard._sharding.decisions import Decisions
-from jaxshard._sharding.descriptions import notes_of, rewrite_notes
+from jaxshard._sharding.notes import notes_of, rewrite_notes
 from jaxshard._sharding.spans import merged, summed
 
 from .from_sharding import LISTED_BUFFERS, memory_curve, plan_of_program

@@ -11,10 +11,12 @@ from jaxshard._machine.hardware import as_public
 from jaxshard._program.graph import Graph, Kind, Trait
 from jaxshard._program.program import Leaf, Program
 from jaxshard._program.stablehlo.validate import divides
+from jaxshard._sharding.analysis.weights import find_weights, served_weights
 from jaxshard._sharding.constraints import annotations_of, splits_of
 from jaxshard._sharding.decisions import Decisions
-from jaxshard._sharding.descriptions import notes_of, parallelism
+from jaxshard._sharding.descriptions import parallelism
 from jaxshard._sharding.groups import Place
+from jaxshard._sharding.notes import notes_of
 from jaxshard._sharding.spans import merged, span_cost
 
 from .plan import Plan
@@ -52,7 +54,8 @@ def stage_of(decisions: Decisions, program: Program) -> Stage:
     arguments = _arrays(decisions, program.arguments, taken)
     results = _arrays(decisions, program.results, returned)
     buffers = _largest_buffers(decisions)
-    cost = span_cost(decisions, range(len(graph.ops)))
+    weights = find_weights(graph, decisions.model.batch)
+    cost = span_cost(decisions, range(len(graph.ops)), served_weights(graph, weights))
     notes = list(notes_of(decisions))
     if decisions.mesh_costs.has_memory_limit:
         notes.append(_MEMORY_LIMIT_NOTE)
@@ -70,7 +73,7 @@ def stage_of(decisions: Decisions, program: Program) -> Stage:
         memory_curve=memory_curve(decisions.memory[: len(graph.ops) or 1]),
         largest_buffers=buffers,
         notes=tuple(notes),
-        parallelism=parallelism(decisions),
+        parallelism=parallelism(decisions, weights),
         network_axes=decisions.network_axes,
         _mesh=decisions.solved.mesh,
         _annotations=annotations_of(decisions),

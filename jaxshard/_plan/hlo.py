@@ -22,7 +22,7 @@ import numpy as np
 from jaxshard._jaxpr.compat import is_of_backward_pass
 from jaxshard._jaxpr.scopes import users_line
 from jaxshard._machine.network import CollectiveKind, Network
-from jaxshard._program.graph import ASSUMED_TRIPS, format_type
+from jaxshard._program.graph import ASSUMED_TRIPS, WhileTrips, format_type
 from jaxshard._sharding.backends import Backend
 
 _COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) \(.*?\{\n(.*?)^\}", re.MULTILINE | re.DOTALL)
@@ -35,6 +35,9 @@ _MOST_NEIGHBOURS = 30
 """An op with no source line borrows the line of a nearby op. At most this many ops are searched,
 since the lines of more distant ops are unrelated."""
 _NAME = re.compile(r"%([^\s,}]+)")
+
+
+_UNSAID = WhileTrips()
 
 
 class HloArray(NamedTuple):
@@ -92,8 +95,8 @@ Computation = dict[str, HloInstruction]
 class HloModule:
     """A compiled program's HLO text, parsed into computations, which are HLO's functions."""
 
-    def __init__(self, compiled: jax.stages.Compiled) -> None:
-        text = compiled.as_text() or ""
+    def __init__(self, compiled: jax.stages.Compiled, while_trips: WhileTrips = _UNSAID) -> None:
+        text, self._while_trips = compiled.as_text() or "", while_trips
         self.computations: dict[str, Computation] = {}
         self.entry = ""
         for is_entry, name, body in _COMPUTATION.findall(text):
@@ -126,11 +129,13 @@ class HloModule:
             queue += (body[name] for name in op.operands)
         return ""
 
-    def trips(self, loop: HloInstruction) -> int:
-        """Returns a loop's trip count. If XLA has not recorded it, this takes the constant in the
-        loop's condition. Failing that, it guesses."""
+    def trips(self, loop: HloInstruction) -> float:
+        """Returns a loop's trip count. If XLA has not recorded it, this takes the user's figure, or
+        the constant in the loop's condition. Failing those, it guesses."""
         if known := loop.find(r'"known_trip_count":\{"n":"(\d+)"'):
             return int(known)
+        if given := self._while_trips.at(self._line(loop.find(r"stack_frame_id=(\d+)"))):
+            return given
         condition = self.computations[loop.find(r"condition=%([^\s,]+)") or ""].values()
         constants = (op for op in condition if op.opcode == "constant")
         limits = [op.operand_text for op in constants if op.type.startswith("s32[]")]

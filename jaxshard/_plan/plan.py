@@ -14,6 +14,7 @@ from .export import as_python
 from .record import PlanRecord
 from .reports.diff import PlanDiff
 from .reports.overview import plan_document, plan_tables
+from .trainer_settings import Degree, degrees_of, logical_rules_of
 
 
 @dataclass(frozen=True, repr=False)
@@ -82,6 +83,22 @@ class Plan(PlanRecord, Report):
         if not isinstance(other, Plan):
             raise TypeError(f"{other!r} is not a Plan. Read a saved one with Plan.load.")
         return PlanDiff(self, other)
+
+    @property
+    def degrees(self) -> dict[str, Degree]:
+        """The `Degree` of each kind of parallelism that the plan uses. The kinds are "data",
+        "fsdp", "tensor", "sequence", "expert" and "pipeline". Devices that repeat work count as
+        "replicated", and those that split a function with no weights as "other"."""
+        return degrees_of(self)
+
+    def logical_rules(self, *names: Any) -> list[tuple[str, Any]]:
+        """Returns Flax's logical axis rules for this plan, which refer to `mesh`.
+
+        `names` has a pytree for each of the function's leading arguments, or `None` to skip one.
+        Its leaves name each array's dimensions, as `flax.linen.get_partition_spec` does. A warning
+        lists any arrays that the rules shard otherwise than the plan.
+        """
+        return logical_rules_of(self, names)
 
     def to_python(self) -> str:
         """Returns Python source that gives plain `jax.jit` this plan's mesh and shardings.

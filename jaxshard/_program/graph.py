@@ -45,6 +45,19 @@ def short_type(text: str) -> str:
 ASSUMED_TRIPS = 10
 """The number of iterations assumed for a loop whose length is not known until it runs."""
 
+
+class WhileTrips(NamedTuple):
+    """How often the user expects loops to run, if their lengths are not known until they do."""
+
+    by_source: tuple[tuple[str, float], ...] = ()
+    """Pairs of a loop's "file:line" and its trips. The source "" stands for every other loop."""
+
+    def at(self, source: str) -> float | None:
+        """The trips of the loop at `source`, or `None` if the user has not said."""
+        given = dict(self.by_source)
+        return given.get(source, given.get(""))
+
+
 Spec = tuple[tuple[str, ...], ...]
 """An array's sharding: for each dimension, the mesh axes that split it, outermost first."""
 

@@ -18,7 +18,7 @@ from jaxshard._jaxpr.compat import NEW_REFS, has_callback
 from jaxshard._jaxpr.fingerprint import stable_hash
 from jaxshard._jaxpr.traversal import nested
 
-from .graph import Pin, Spec
+from .graph import Pin, Spec, WhileTrips
 from .grouped.methods import Method
 from .kernels.extract import extract_kernels
 from .padded_arrays import PaddedSharding, padded_if_uneven, resized
@@ -90,6 +90,7 @@ class Program:
     what to recompute, it uses the numbers to find which equation each op came from."""
     grouped_method: Method = Method.DENSE
     """What computes a `lax.ragged_dot` on the target machine."""
+    while_trips: WhileTrips = WhileTrips()  # noqa: RUF009  It is immutable.
 
     @functools.cached_property
     def first_ref(self) -> JaxprEqn | None:
@@ -202,6 +203,23 @@ class Program:
                 name for name, argument in keywords.items() if is_donated(argument)
             ],
         }
+
+
+def reconciled(program: Program) -> Program:
+    """Makes pins agree between each argument and the result that is its new value (`carried=`).
+
+    If only one of the two is pinned, both get that pin. If they are pinned differently, the pair no
+    longer counts as carried.
+    """
+    arguments, results, carried = list(program.arguments), list(program.results), {}
+    for position, source in program.carried.items():
+        argument, result = arguments[source], results[position]
+        if argument.pin is None or result.pin is None or argument.pin == result.pin:
+            carried[position] = source
+            leader = result if argument.pin is None else argument
+            arguments[source] = replace(argument, pin=leader.pin)
+            results[position] = replace(result, pin=leader.pin)
+    return replace(program, arguments=tuple(arguments), results=tuple(results), carried=carried)
 
 
 def shardings(mesh: AnyMesh, leaves: Sequence[Leaf], specs: Sequence[Spec]) -> list[NamedSharding]:

@@ -196,7 +196,12 @@ def build_model(graph: Graph, backend: Backend) -> Model:
     grouping = group_ops(graph)
     barriers = backend.barriers(graph, grouping.free)
     fusion = fuse(
-        graph, grouping.free, barriers, backend.fuses_into_matmul, backend.postpones_matmuls
+        graph,
+        grouping.free,
+        barriers,
+        backend.fuses_into_matmul,
+        backend.read_in_place,
+        backend.postpones_matmuls,
     )
     if backend.sums_in_matmuls:
         fusion = with_sums_in_matmuls(graph, fusion)

@@ -5,7 +5,7 @@ A span is usually the whole graph. If the graph joins several programs, each pro
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -48,6 +48,8 @@ class Collective:
         after: The array's sharding after the collective.
         exposed: The share of `seconds` that compute does not hide, from 0 to 1. It is `None` in a
             plan that was saved without this figure.
+        weight: The path of the weight that the collective gathers, or whose gradient it sums, with
+            `*` for any number in it. It is empty for other arrays.
     """
 
     kind: str
@@ -60,6 +62,7 @@ class Collective:
     before: Spec
     after: Spec
     exposed: float | None = None
+    weight: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,8 +134,11 @@ class SpanCost(NamedTuple):
     """`compute_seconds`, by source line and phase."""
 
 
-def span_cost(decisions: Decisions, span: range, runs: float = 1) -> SpanCost:
-    """Returns the cost of one run of the ops in `span`, given that a step has `runs` such runs."""
+def span_cost(
+    decisions: Decisions, span: range, served: Mapping[int, str], runs: float = 1
+) -> SpanCost:
+    """Returns the cost of one run of the ops in `span`, given that a step has `runs` such runs.
+    `served` has the path of the weight that each value serves, if any."""
     model, mesh_costs = decisions.model, decisions.mesh_costs
     origins = list(zip((op.source for op in model.graph.ops), decisions.phases))
     works = model.work_by({index: origins[index] for index in span})
@@ -150,12 +156,13 @@ def span_cost(decisions: Decisions, span: range, runs: float = 1) -> SpanCost:
             parts.append(
                 (_cause(decisions, edge), origins[_payer(decisions, edge)][1], count * packs)
             )
-            collectives += _edge_collectives(decisions, edge, reshard, count / runs)
+            own = _edge_collectives(decisions, edge, reshard, count / runs)
+            collectives += (replace(each, weight=served.get(edge.value, "")) for each in own)
     compute = sum(seconds for _, _, seconds in parts)
     for halo, count in work.halos.items():
         collectives += _halo_collectives(decisions, halo, count / runs)
-    for own, count in work.collectives.items():
-        collectives += _own_collectives(decisions, own, count / runs)
+    for collective, count in work.collectives.items():
+        collectives += _own_collectives(decisions, collective, count / runs)
     memory = decisions.memory
     return SpanCost(
         seconds=float(compute + waiting) / runs,

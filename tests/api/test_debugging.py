@@ -94,7 +94,7 @@ def test_an_unknown_trip_count_is_noted():
         shaped(8)
     )
     assert re.fullmatch(
-        r"the loop at test_debugging.py:\d+ is assumed to run 10 times", *plan.stages[0].notes
+        r"the loop at test_debugging.py:\d+ is assumed to run 10 times.*", *plan.stages[0].notes
     )
 
 

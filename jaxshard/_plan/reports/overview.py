@@ -204,7 +204,7 @@ def collective_table(
             "#count": f"{each.count:g}",
             "#total time": format_seconds(each.seconds * each.count),
             "+": Cell("", charts.share_bar(each.seconds * each.count / longest, charts.ORANGE)),
-            "`source": each.source,
+            "`for": " ".join(filter(None, [getattr(each, "weight", ""), each.source])),
         }
         for each in collectives
     ]

@@ -72,8 +72,11 @@ def fold_transposed_product(transpose: ir.Operation, device_count: int) -> None:
     transpose.erase()
 
 
-_SLOWER_LAST = "int8", "float8", "bfloat16", "float32", "float32_high", "float32_highest", "float64"
-_OF_ALGORITHM = {"bf16": "bfloat16", "f16": "bfloat16", "f32": "float32_highest", "f64": "float64"}
+_SLOWER_LAST = (
+    *("int8", "float8", "float16", "bfloat16"),
+    *("float32", "float32_high", "float32_highest", "float64"),
+)
+_OF_ALGORITHM = {"bf16": "bfloat16", "f16": "float16", "f32": "float32_highest", "f64": "float64"}
 
 
 def multiplier_of(op: ir.Operation, operands: Iterable[Tensor]) -> Multiplier:
@@ -98,7 +101,7 @@ def _format(dtype: str, precision: str) -> str:
     if dtype in ("float32", "complex64"):
         return f"float32_{precision}" if precision else "float32"
     if dtype in ("bfloat16", "float16"):
-        return "bfloat16"
+        return dtype
     if dtype.startswith("float"):
         return "float8"
     return "int8" if jnp.dtype(dtype).itemsize == 1 else "float32_highest"

@@ -32,6 +32,7 @@ from ..graph import (
     Rule,
     Tensor,
     Trait,
+    WhileTrips,
 )
 from ..kernels.kernel import TARGET, Implementation, Kernel
 from ..ops import HANDLERS, MlirOp, NoRule, handler_of
@@ -65,13 +66,13 @@ class _Origin(NamedTuple):
 def read(main: ir.Operation, program: Program) -> tuple[Graph, list[Site | None]]:
     """Returns two things: the graph of the function `main`, and the `Site` of each op in the
     module. The site is `None` for an op whose operands cannot be given sharding constraints."""
-    reader = _Reader(mesh_of(main.parent))
+    reader = _Reader(mesh_of(main.parent), program.while_trips)
     return reader.read_main(main, program), reader.sites
 
 
 class _Reader:
-    def __init__(self, mesh: dict[str, int]) -> None:
-        self.mesh = mesh
+    def __init__(self, mesh: dict[str, int], while_trips: WhileTrips) -> None:
+        self.mesh, self.while_trips = mesh, while_trips
         self.ops: list[Op] = []
         self.sites: list[Site | None] = []
         self.tensors: list[Tensor] = []
@@ -258,11 +259,12 @@ class _Reader:
         for position, parameter in enumerate(body.arguments):
             carries.append(self._define_as(Kind.ENTER, parameter, Site(op, position)))
             self.values[condition.arguments[position]] = carries[-1]
-        trips = trip_count(op)
+        known = trip_count(op)
+        trips = self.while_trips.at(self._source(op)) if known is None else known
         if trips is None:
             trips = ASSUMED_TRIPS
             loop = located("the loop", self._source(op))
-            self.notes[f"{loop} is assumed to run {trips} times"] = None
+            self.notes[f"{loop} is assumed to run {trips} times. Set while_trips= if not"] = None
             self.has_guesses |= self.in_manual_region
         self._read_region([condition, body], trips, carries)
         source = self._source(op)

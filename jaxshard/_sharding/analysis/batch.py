@@ -76,15 +76,21 @@ def batch_dimensions(graph: Graph) -> list[int | None]:
             leading.append((value, 1))
     carried, total = carried_arguments(graph), sum(op.kind is Kind.MATMUL for op in graph.ops)
 
-    def merit(value: int, dim: int) -> tuple[bool, int, int, int]:
+    def merit(value: int, dim: int) -> tuple[bool, bool, int, int, int]:
         family = families[starts[value] + dim]
         # State is the batch only if no matmul sums over it, as with the `x` of `x + mlp(x)`.
         may_be_batch = value not in carried or 0 < taken[family] == matmuls[family]
         is_likely = may_be_batch and matmuls[family] >= _KEPT_SHARE * total
-        return is_likely, matmuls[family], members[family], family
+        return (
+            is_likely,
+            may_be_batch and matmuls[family] > 0,
+            matmuls[family],
+            members[family],
+            family,
+        )
 
     merits = itertools.starmap(merit, leading)
-    batch = max(merits, key=lambda each: each[:3])[-1] if leading else None
+    batch = max(merits, key=lambda each: each[:-1])[-1] if leading else None
     return [
         own.index(batch) if batch in (own := families[start:stop]) else None
         for start, stop in itertools.pairwise(starts)

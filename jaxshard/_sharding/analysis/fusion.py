@@ -46,6 +46,9 @@ class Fusion:
     reindexed: set[tuple[int, int]]
     """A pair `(value, fusion)` for each value that a fusion reads through a slice, a transpose or
     the like. The fusion cannot overwrite such a value while it runs."""
+    quantized: Mapping[int, float]
+    """For each value that is never stored, and is widened from 8 bits or fewer, the bytes of one
+    narrow element."""
     siblings: Mapping[tuple[int, int], int] = field(default_factory=dict)
     """Maps `(value, fusion)` to an earlier fusion that reads the value on its behalf, because XLA
     merges the two into one kernel with several results."""
@@ -63,16 +66,22 @@ class Fusion:
 
 
 def fuse(
-    graph: Graph, free: list[bool], behind_barrier: set[int], into_matmul: bool, postponement: int
+    graph: Graph,
+    free: list[bool],
+    behind_barrier: set[int],
+    into_matmul: bool,
+    read_in_place: Trait,
+    postponement: int,
 ) -> Fusion:
     """Predicts the fusions of `graph`.
 
     `free` marks the values that XLA makes afresh for each user. The values in `behind_barrier` are
-    always stored. `into_matmul` is `Backend.fuses_into_matmul`, and `postponement` is
+    always stored. The other arguments are `Backend.fuses_into_matmul`, `Backend.read_in_place` and
     `Backend.postpones_matmuls`.
     """
     regions = graph.innermost_regions()
-    stored, fusions = _fuse_producers(graph, free, behind_barrier, regions, into_matmul)
+    into_matmuls = [True] * len(free) if into_matmul else _relabels(graph, read_in_place)
+    stored, fusions = _fuse_producers(graph, free, behind_barrier, regions, into_matmuls)
     inputs: dict[int, set[int]] = defaultdict(set)
     for op, roots in zip(graph.ops, fusions):
         for value in op.operands:
@@ -108,7 +117,25 @@ def fuse(
         if Trait.TO_HOST in op.traits and regions[producers[op.operands[0]]] == regions[index]:
             times[index] = times[producers[op.operands[0]]]
     stencils = {root for _, root in shifted}
-    return Fusion(stored, fusions, reads, times, behind_barrier, stencils, reindexed)
+    quantized = _quantized(graph, stored)
+    return Fusion(stored, fusions, reads, times, behind_barrier, stencils, reindexed, quantized)
+
+
+def _quantized(graph: Graph, stored: list[bool]) -> dict[int, float]:
+    """Returns `Fusion.quantized`. A value stays in it through views, and through ops such as the
+    product with its scales, whose other operands are smaller."""
+    widths: dict[int, float] = {}
+    for op in graph.ops:
+        if op.kind not in _FUSIBLE or not op.operands or not op.results or stored[op.results[0]]:
+            continue
+        operand = graph.tensors[op.operands[0]]
+        if Trait.CAST in op.traits and operand.element_bytes <= 1 and operand.dtype != "bool":
+            widths[op.results[0]] = operand.element_bytes
+        elif narrow := [value for value in op.operands if value in widths]:
+            size = graph.tensors[op.results[0]].size
+            if not any(stored[v] and graph.tensors[v].size >= size for v in op.operands):
+                widths[op.results[0]] = widths[narrow[0]]
+    return widths
 
 
 def with_siblings_merged(graph: Graph, fusion: Fusion) -> Fusion:
@@ -215,15 +242,20 @@ def _can_be_epilogue(root: Op, host: Op, into_matmul: bool) -> bool:
 
 
 def _fuse_producers(
-    graph: Graph, free: list[bool], behind_barrier: set[int], regions: list[int], into_matmul: bool
+    graph: Graph,
+    free: list[bool],
+    behind_barrier: set[int],
+    regions: list[int],
+    into_matmuls: list[bool],
 ) -> tuple[list[bool], list[tuple[int, ...]]]:
-    """Fuses cheap ops into their users. Returns the fields `stored` and `fusions` of `Fusion`."""
+    """Fuses cheap ops into their users. Returns the fields `stored` and `fusions` of `Fusion`.
+    `into_matmuls` marks the values that can be made inside a matmul that reads them."""
     ops, users = graph.ops, graph.users()
-    repeatable, relabels = _repeatable(graph, users, behind_barrier), _relabels(graph)
+    repeatable = _repeatable(graph, users, behind_barrier)
 
     def absorbs(user: Op, value: int) -> bool:
         if user.kind is Kind.MATMUL:
-            return into_matmul or relabels[value]
+            return into_matmuls[value]
         if user.kind is Kind.UPDATE:
             return user.operands[0] != value
         return user.kind in _FUSES_OPERANDS
@@ -272,13 +304,21 @@ def _repeatable(graph: Graph, users: list[list[int]], behind_barrier: set[int]) 
     return repeatable
 
 
-def _relabels(graph: Graph) -> list[bool]:
-    """For each value, whether a library such as cuBLAS can multiply it with no copy. That holds for
-    the result of an op that is never fused, and for its reshapes and simple transposes."""
+def _relabels(graph: Graph, read_in_place: Trait) -> list[bool]:
+    """For each value, whether a matmul can read it with no copy. That holds for the result of an op
+    that is never fused, for its reshapes and simple transposes, and for what `read_in_place` adds:
+    a scan's row of a stack, or a cast from 8 bits."""
     relabels = [False] * len(graph.tensors)
     for op in graph.ops:
         for value in op.results:
-            is_small_rank = Trait.TRANSPOSE in op.traits and len(graph.tensors[value].shape) <= 3
-            is_relabel = (Trait.RESHAPE in op.traits or is_small_rank) and relabels[op.operands[0]]
-            relabels[value] = is_relabel or op.kind not in _FUSIBLE
+            is_relabel = Trait.RESHAPE in op.traits
+            if Trait.TRANSPOSE in op.traits:
+                is_relabel = len(graph.tensors[value].shape) <= 3
+            elif Trait.READS_SLICE in op.traits & read_in_place:
+                is_relabel = (
+                    graph.tensors[value].shape[1:] == graph.tensors[op.operands[0]].shape[1:]
+                )
+            elif Trait.CAST in op.traits & read_in_place:
+                is_relabel = graph.tensors[op.operands[0]].element_bytes <= 1
+            relabels[value] = op.kind not in _FUSIBLE or (is_relabel and relabels[op.operands[0]])
     return relabels

@@ -313,10 +313,20 @@ def matmul_of(graph: Graph, grouping: Grouping, fusion: Fusion, index: int) -> M
         math.prod(factor.size for i, factor in enumerate(rule.factors) if role(i) == wanted)
         for wanted in range(4)
     )
-    left, right = (member.operand(graph, op, position) for position in (0, 1))
+    left, right = (
+        _as_read(member.operand(graph, op, position), op.operands[position], fusion)
+        for position in (0, 1)
+    )
     roles = tuple(map(role, member.factors))
     accesses = 2 if index in fusion.accumulating else int(fusion.stored[op.results[0]])
     is_convolution = Trait.DOT not in op.traits
     return Matmul(
         left, right, result, accesses, sizes, roles, op.shards, op.multiplier, is_convolution
     )
+
+
+def _as_read(place: Place, value: int, fusion: Fusion) -> Place:
+    """Returns a matmul's operand with the width that it has in memory."""
+    if value not in fusion.quantized:
+        return place
+    return place._replace(tensor=place.tensor._replace(element_bytes=fusion.quantized[value]))

@@ -45,6 +45,8 @@ class Backend:
     """Whether XLA has a kernel for `ragged_dot`. If not, each row is multiplied by every matrix."""
     fuses_into_matmul: bool = False
     """Whether the elementwise ops before and after a matmul run inside it."""
+    read_in_place: Trait = Trait.NONE
+    """The ops that a matmul does itself as it reads an operand, even if it fuses with no others."""
     sums_in_matmuls: bool = False
     """Whether a matmul can add its result to a total in place, though it fuses with no other op."""
     merges_siblings: bool = False

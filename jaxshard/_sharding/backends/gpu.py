@@ -114,7 +114,12 @@ def _pipelining_options() -> dict[str, int | str]:
     }
 
 
+_READ_IN_PLACE = Trait.CAST | (Trait.READS_SLICE if jax.__version_info__ >= (0, 11) else Trait.NONE)
+"""XLA's Triton matmuls widen quantized weights as they read them. Before JAX 0.11, every trip of a
+scan copies its weights out of their stacks, which triples the memory traffic of decoding."""
+
 GPU = Backend(
+    read_in_place=_READ_IN_PLACE,
     has_host_memory=True,
     sector_bytes=32,
     # Set against the compiled programs.
