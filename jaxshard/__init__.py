@@ -42,6 +42,7 @@ from . import checkpoint
 from ._api.autoshard import ShardedFunction, autoshard
 from ._api.executables.arguments import global_batch
 from ._api.score import score
+from ._api.together import plan_together
 from ._errors import MemoryBudgetError, PlanError, ShardingWarning
 from ._machine.hardware import Hardware
 from ._pipeline.layers.microbatches import microbatched, stage_boundary, value_and_grad
@@ -50,6 +51,7 @@ from ._pipeline.run.arrays import StagedArray, StagedSharding, join_stages
 from ._pipeline.tasks import Bubble
 from ._plan.document import Report
 from ._plan.hlo import CompiledBuffer, CompiledCollective
+from ._plan.job_plan import JobPlan
 from ._plan.plan import Plan
 from ._plan.record import Alternative, Chunk, Layer, Pipeline, ScheduledTask
 from ._plan.reports.diff import PlanDiff
@@ -80,6 +82,7 @@ __all__ = [
     "Difference",
     "Explanation",
     "Hardware",
+    "JobPlan",
     "Layer",
     "MemoryBudgetError",
     "PaddedArray",
@@ -110,6 +113,7 @@ __all__ = [
     "global_batch",
     "join_stages",
     "microbatched",
+    "plan_together",
     "score",
     "sharding_rule",
     "stage_boundary",

@@ -46,16 +46,22 @@ def agree_on_plan(make_plan: Callable[[], Plan], devices: Sequence[Device] | Non
 
     If each process made its own plan, a time limit could end their searches at different plans.
     """
-    processes = _processes(devices)
-    if devices is None or len(processes) < 2:
+    if not (processes := _processes(devices)):
         return make_plan()
+    text = agree_on_text(lambda: storage.dumps(make_plan()), devices)
+    return storage.loads(Plan, text, f"The plan from process {processes[0]}")
+
+
+def agree_on_text(write: Callable[[], str], devices: Sequence[Device] | None) -> str:
+    """Calls `write` in the first process that holds `devices`, and returns its text in them all."""
+    processes = _processes(devices)
+    if devices is None or not processes:
+        return write()
 
     def work() -> _Message:
-        is_planner = jax.process_index() == processes[0]
-        return _Message(text=storage.dumps(make_plan()) if is_planner else "")
+        return _Message(text=write() if jax.process_index() == processes[0] else "")
 
-    text = _meet(_Topic.PLAN, work, devices).text
-    return storage.loads(Plan, text, f"The plan from process {processes[0]}")
+    return _meet(_Topic.PLAN, work, devices).text
 
 
 def agree_on_largest(measure: Callable[[], int], devices: Sequence[Device] | None) -> int:

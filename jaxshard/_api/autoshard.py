@@ -30,6 +30,7 @@ from jaxshard._program.specs import AnyMesh, ambient_mesh
 from . import frameworks
 from .absent import obstacle
 from .calls import Call, Convention
+from .executables.copies import Copies
 from .executables.executable import Executable
 from .jobs import Request
 from .options import OWN_OPTIONS, Options, parse_options, parse_seconds
@@ -73,6 +74,9 @@ class ShardedFunction:
         # By signature: an executable for each plan, and a runner for each way it is called.
         self._runners: dict[Hashable, Callable[[list[Any]], Any]] = {}
         self._warned: set[str] = set()
+        # Set by `plan_together`: the job's moved arrays, and this function's first plan in the job.
+        self._copies: Copies | None = None
+        self._in_job: Plan | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
@@ -87,7 +91,7 @@ class ShardedFunction:
             try:
                 with self._lock:
                     executable = self._fitted(call, self._needs_stand_ins(call, to_run=True))
-                    runner = self._runners[key] = executable.runner(call.leaves)
+                    runner = self._runners[key] = self._runner(executable, call)
             except UsesRefError as error:
                 return self._call_plain_jit(call, str(error))
         return frameworks.finish(runner(call.leaves), call.objects)
@@ -220,16 +224,42 @@ class ShardedFunction:
         return ShardedFunction(self._convention.function, {**self._options.given, **changes})
 
     def clear_cache(self) -> None:
-        """Forgets every trace, plan and executable."""
+        """Forgets every trace, plan and executable, and any job that the function is part of."""
         with self._lock:
             self._convention = Convention(self._convention.function, self._options.convention)
             self._executables, self._runners = {}, {}
+            self._copies = self._in_job = None
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else _Method(self, instance)
 
     def __repr__(self) -> str:
         return f"<autoshard of {self._convention.function!r}>"
+
+    def _request_for(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Request:
+        return self._request(self._convention.parse(args, dict(kwargs)), self._options)
+
+    def _start_job(self, copies: Copies) -> None:
+        """Forgets the function's plans, which the job's are to replace."""
+        with self._lock:
+            self._executables, self._runners, self._copies, self._in_job = {}, {}, copies, None
+
+    def _add_to_job(self, call: Call, executable: Executable) -> None:
+        with self._lock:
+            self._remember(_Signature.of(call, use_local_devices=False), executable)
+            self._in_job = self._in_job or executable.plan
+
+    def _runner(self, executable: Executable, call: Call) -> Callable[[list[Any]], Any]:
+        """Returns the function that runs `executable` on flat arguments. In a job, it passes the
+        job's copies of the arguments that are moved."""
+        copies, frame = self._copies, executable.plan._frame
+        if copies is None or frame is None:
+            return executable.runner(call.leaves)
+        moved = {each.path for each in frame.arguments if each.is_moved}
+        leaves = enumerate(executable.program.arguments)
+        targets = {i: executable.in_shardings[i] for i, leaf in leaves if leaf.path in moved}
+        run = executable.runner(copies.substituted(call.leaves, targets))
+        return lambda leaves: run(copies.substituted(leaves, targets))
 
     def _executable_for(self, call: Call, use_local_devices: bool = False) -> Executable:
         """Returns the cached executable for the call's signature, planning it if there is none."""
@@ -296,15 +326,17 @@ class ShardedFunction:
         For example, when an epoch ends with a short batch, the weights are already sharded by the
         plan for the full batch. They keep those shardings, unless the step would then not fit.
         """
+        if (plan := self._in_job) is not None:
+            return self._planned(call, replace(self._options, frame=plan._frame), use_local_devices)
         if earlier := self._plan_that_placed(call):
             with contextlib.suppress(MemoryBudgetError):
                 return self._planned(call, replace(self._options, like=earlier), use_local_devices)
         return self._planned(call, self._options, use_local_devices)
 
     def _plan_that_placed(self, call: Call) -> Plan | None:
-        """The plan for a larger call, whose shardings some arguments of `call` already have. It is
-        `None` if the user has chosen a plan to follow."""
-        if self._options.plan or self._options.plans or self._options.like:
+        """The plan for an earlier call, whose shardings some arguments of `call` already have. It
+        is `None` if the user has chosen a plan to follow."""
+        if self._options.plan or self._options.plans or self._options.like or self._in_job:
             return None
         return next((own.plan for own in self._executables.values() if own.has_placed(call)), None)
 
@@ -365,7 +397,7 @@ class _Method:
     """A `ShardedFunction` bound to an instance, as a method is."""
 
     def __init__(self, function: ShardedFunction, instance: Any) -> None:
-        self._call = functools.partial(function, instance)
+        self._function, self._instance = function, instance
         for name in _TAKE_ARGUMENTS:
             setattr(self, name, functools.partial(getattr(function, name), instance))
         self.why = lambda path, /, *args, **kwargs: function.why(path, instance, *args, **kwargs)
@@ -373,7 +405,14 @@ class _Method:
         self.with_options = lambda **changes: _Method(function.with_options(**changes), instance)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._call(*args, **kwargs)
+        return self._function(self._instance, *args, **kwargs)
+
+
+def unbound(function: Any) -> tuple[Any, tuple[Any, ...]]:
+    """Returns the function behind a method, and the arguments that the method passes first."""
+    if isinstance(function, _Method):
+        return function._function, (function._instance,)
+    return function, ()
 
 
 class _Signature(NamedTuple):

@@ -29,7 +29,8 @@ def on_fastest_devices(request: Request, plan: Callable[[Request], Executable]) 
     options = request.options
     if options.plan or options.like:
         return plan(_as_planned_before(request))
-    if request.mesh or options.pins or options.is_propagated or options.pipelining.stages:
+    is_fixed = request.mesh or options.frame or options.pins or options.is_propagated
+    if is_fixed or options.pipelining.stages:
         return plan(request)
     target = find_target(options, None, request.use_local_devices)
     counts = _fewer_counts(target)

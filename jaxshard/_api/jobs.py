@@ -26,6 +26,7 @@ from jaxshard._program.specs import AnyMesh
 from jaxshard._program.stablehlo.lower import another_program
 from jaxshard._rewrites.microbatches.rewrite import WITHOUT_MICROBATCHES
 from jaxshard._search.attempts import Attempts, Choices
+from jaxshard._search.frames import Frame
 from jaxshard._search.job import Job
 from jaxshard._search.pipelines import PipelineVariants
 from jaxshard._search.program_proposers import first_program
@@ -96,7 +97,7 @@ class TracedRequest:
 
     def program(self) -> Program:
         """The function as it was traced, before any rewrite."""
-        with self._tracing():
+        with self.tracing():
             if self._has_layers:
                 return self._trace_layers(self._may_pipeline).program
             return self._trace_whole(None)[0]
@@ -105,15 +106,16 @@ class TracedRequest:
         """The equations of `program()`, with any loop over microbatches replaced by its body."""
         if not self._has_layers:
             return self.program().jaxpr.jaxpr.eqns
-        with self._tracing():
+        with self.tracing():
             return self._trace_layers(self._may_pipeline).equations()
 
     def plan(self, budget: int, seconds: float, debugger: Debugger) -> Plan:
         """Searches for `seconds`, and returns the fastest plan that fits in `budget` bytes on each
         device. If none fits, returns the plan with the lowest peak memory."""
-        name = self._request.convention.function_name
-        with self._tracing(), collector_paused(), status_line(name) as report:
-            job = replace(self._job(budget), report=report)
+        name, frame = self._request.convention.function_name, self._options.frame
+        with self.tracing(), collector_paused(), status_line(name) as report:
+            own_budget = max(budget - frame.waiting_bytes, 1) if frame else budget
+            job = replace(self.job(own_budget), report=report)
             if job.programs is not None and job.pipelines is None:
                 # Analysing a very large program must not use up all of the solver's time.
                 report("lowering")
@@ -124,6 +126,7 @@ class TracedRequest:
             names = self._trace_layers(False).step.layers.names if self._has_whole_layers else ()
             plan = plan_of(job, tried, names, self._options.pipelining.stages == "auto")
         plan = replace(plan, _ignores_remat=self._options.ignore_remat)
+        plan = _in_job(plan, frame, budget) if frame else plan
         plan = _with_idle_devices(plan, self._options.idle_devices)
         for note in plan.stages[0].notes:
             if note.endswith(GATHERS_A_STACK) and plan.peak_bytes <= budget:
@@ -133,13 +136,13 @@ class TracedRequest:
     def refusal(self, plan: Plan, peak: float) -> MemoryBudgetError:
         """Returns the error to raise when `plan` is over its memory budget. `peak` is the plan's
         peak memory, as modelled or as compiled."""
-        with self._tracing():
-            return refusal(self._job(plan.memory_budget), plan, peak)
+        with self.tracing():
+            return refusal(self.job(plan.memory_budget), plan, peak)
 
     def apply(self, plan: Plan) -> Executable:
         """Binds `plan` to the traced function. Nothing is lowered or compiled yet."""
         call, is_saved = self._request.call, self._options.plan is not None
-        with self._tracing():
+        with self.tracing():
             if plan.pipeline is not None:
                 program, target = self._pipelines.program, self._pipelines.target
                 split = self._pipelines.split(plan._rewrites)
@@ -155,7 +158,8 @@ class TracedRequest:
             return SingleExecutable(rewritten, call, target, plan, is_saved)
 
     @contextlib.contextmanager
-    def _tracing(self) -> Iterator[None]:
+    def tracing(self) -> Iterator[None]:
+        """The context in which the function is traced, rewritten and lowered."""
         # A stage has a mesh of its own, so layers are never traced under the user's.
         without_mesh = jax.set_mesh(None) if self._has_layers else contextlib.nullcontext()
         with setting(self._setting), without_mesh:
@@ -175,7 +179,8 @@ class TracedRequest:
         is_possible = self._has_layers and self._may_be_whole
         return is_possible and not self._trace_layers(False).takes_plain_gradient
 
-    def _job(self, budget: int) -> Job:
+    def job(self, budget: int) -> Job:
+        """The input to the search. Call this, and search, under `tracing()`."""
         options, pipelining, target = self._options, self._options.pipelining, self.target
         layers: tuple[str, ...] = ()
         one_stage = None
@@ -268,6 +273,8 @@ class TracedRequest:
                 with jax.set_mesh(None):
                     program = trace(request.convention, request.call, options, None)
                 return program, target.first_device()
+        if options.frame is not None:
+            program, target = options.frame.applied(program, target)
         if options.like is not None:
             return like.adopt(options.like, program, target, request.call.leaves)
         return program, target
@@ -294,6 +301,17 @@ def _needs_one_device(program: Program, saved: Plan | None) -> bool:
     if saved is None or saved.stages[0]._mesh.device_count > 1:
         effects -= {SHARDABLE_ORDERED_EFFECT}
     return bool(effects) and not has_shard_map(program.jaxpr.jaxpr)
+
+
+def _in_job(plan: Plan, frame: Frame, budget: int) -> Plan:
+    """Returns `plan` with the state of the job's other functions counted in its memory."""
+    (stage,), waiting = plan.stages, frame.waiting_bytes
+    stage = replace(
+        stage,
+        peak_bytes=stage.peak_bytes + waiting,
+        memory_curve=tuple(used + waiting for used in stage.memory_curve),
+    )
+    return replace(plan, stages=(stage,), memory_budget=budget, _frame=frame)
 
 
 def _with_idle_devices(plan: Plan, count: int) -> Plan:

@@ -21,9 +21,9 @@ from jaxshard._plan.plan import Plan
 from jaxshard._plan.stage import PlannedArray
 from jaxshard._program.graph import Pin
 from jaxshard._program.program import Leaf, Program
+from jaxshard._search.frames import Fixed, Frame
 from jaxshard._search.target import Target
 
-from .frames import Frame, framed
 from .reuse import check_device_count, pieces_of
 
 
@@ -33,7 +33,7 @@ def adopt(
     """Returns `program` with the arrays that it shares with `plan` pinned, and `target` with the
     plan's mesh. `leaves` are the arguments of the call."""
     check_device_count(plan, target)
-    return framed(frame_like(plan, program, leaves), program, target)
+    return frame_like(plan, program, leaves).applied(program, target)
 
 
 def frame_like(plan: Plan, program: Program, leaves: Sequence[Any]) -> Frame:
@@ -41,14 +41,14 @@ def frame_like(plan: Plan, program: Program, leaves: Sequence[Any]) -> Frame:
     counts too if it will be passed to the function that `plan` was made for."""
     stage, held = plan.stages[0], [getattr(leaf, "sharding", None) for leaf in leaves]
     arguments = _matches(plan, program.arguments, held)
-    results = {
-        position: layouts.pop()
+    results = (
+        Fixed(leaf.path, layouts.pop())
         for position, leaf in enumerate(program.results)
         if position not in program.carried
         if len(layouts := {a.layout for a in takers(leaf, stage.arguments, stage.results)}) == 1
-    }
-    taken = tuple((position, array.layout) for position, array in arguments.items())
-    return Frame(stage._mesh, taken, tuple(results.items()))
+    )
+    taken = (Fixed(program.arguments[i].path, array.layout) for i, array in arguments.items())
+    return Frame(stage._mesh, tuple(taken), tuple(results))
 
 
 def shared_shardings(plan: Plan, split: SplitStep) -> dict[Var, Pin]:

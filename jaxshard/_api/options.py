@@ -20,6 +20,7 @@ from jaxshard._pipeline.schedules import DEFAULT_SCHEDULE, SCHEDULES
 from jaxshard._plan.plan import Plan
 from jaxshard._program.graph import WhileTrips
 from jaxshard._program.specs import AnyMesh
+from jaxshard._search.frames import Frame
 from jaxshard._units import parse_bytes
 
 
@@ -193,6 +194,8 @@ class Options:
     planned_microbatches: int | None = None
     """The number of microbatches in an earlier plan for this call. A pipeline keeps that number,
     and one program may take more."""
+    frame: Frame | None = None
+    """What `plan_together` has fixed, for a function that is part of a job."""
     idle_devices: int = 0
     """How many of the user's devices have been left out of `devices` and `hardware`, to be idle."""
 
@@ -222,6 +225,7 @@ class Options:
         renewed = replace(
             self,
             like=plan,
+            frame=self.frame or plan._frame,
             pipelining=replace(self.pipelining, stages=1) if plan.layers else self.pipelining,
             offload="all" if plan._rewrites.offloaded_state else self.offload,
             hardware=self.hardware or plan.hardware,

@@ -48,6 +48,11 @@ class Planner:
             self._first = TracedRequest(request, self._setting)
         self._real_traces: dict[tuple, TracedRequest] = {}
 
+    @property
+    def with_placeholders(self) -> TracedRequest:
+        """The trace in which a placeholder stands for each call that has a sharding rule."""
+        return self._first
+
     def program(self) -> Program:
         """The traced function, with a placeholder for each call that has a sharding rule."""
         return self._first.program()

@@ -281,9 +281,10 @@ def _first_that_applies(request: Request) -> Executable:
     whose arguments have the call's shapes are tried first."""
     shapes = [jax.typeof(leaf).shape for leaf in request.call.leaves]
 
-    def mismatches(plan: Plan) -> int:
+    def mismatches(plan: Plan) -> tuple[int, bool]:
         own = (array.shape for stage in plan.stages for array in stage.arguments)
-        return sum(old != new for old, new in itertools.zip_longest(own, shapes))
+        count = sum(old != new for old, new in itertools.zip_longest(own, shapes))
+        return count, plan.function != request.convention.function_name
 
     errors = []
     for plan in sorted(request.options.plans, key=mismatches):

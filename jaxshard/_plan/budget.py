@@ -70,6 +70,8 @@ def refusal(job: Job, plan: Plan, peak: float) -> MemoryBudgetError:
             needs += f" when compiled ({modelled} by the model)"
         else:
             way_out += " unless the compiler needs much more than the model"
+    if plan.waiting_bytes:
+        needs += f", of which {format_bytes(plan.waiting_bytes)} is other functions' state"
     if plan.pipeline is not None:
         needs += f" on stage {plan.stages.index(stage)} of {len(plan.stages)}"
     elif job.programs is not None:

@@ -21,6 +21,7 @@ from jaxshard._program.annotations import Annotations, Remat, Rewrites, RuleSpli
 from jaxshard._program.graph import Phase
 from jaxshard._program.specs import AnyMesh
 from jaxshard._records import stored_as
+from jaxshard._search.frames import Frame
 from jaxshard._sharding.backends import BACKENDS
 from jaxshard._sharding.spans import Collective, Computation, merged, summed, total_seconds
 
@@ -192,6 +193,8 @@ class PlanRecord:
     """Whether the plan was made under `ignore_remat=True`, which then holds wherever it is used."""
     _remat: Remat = stored_as("retention", Remat())
     _rewrites: Rewrites = Rewrites()  # noqa: RUF009  It is immutable.
+    _frame: Frame | None = None
+    """The function's part in a job, if `plan_together` made the plan."""
     _overlap: str | None = None
     """The key in `Backend.overlap_options` of the options that the costs assume. A file holds the
     key and not the options, because their names depend on the version of JAX."""
@@ -245,8 +248,13 @@ class PlanRecord:
 
     @property
     def peak_bytes(self) -> int:
-        """The modelled peak memory of one device."""
+        """The modelled peak memory of one device, with `waiting_bytes`."""
         return max(stage.peak_bytes for stage in self.stages)
+
+    @property
+    def waiting_bytes(self) -> int:
+        """Under `plan_together`, the memory that other functions' state takes on each device."""
+        return self._frame.waiting_bytes if self._frame else 0
 
     @property
     def host_bytes(self) -> int:
@@ -316,7 +324,8 @@ class PlanRecord:
         if self._overlap is not None:
             options |= backend.overlap_options[self._overlap]
         if stage._annotations is not None and stage._annotations.has_memory_limit:
-            options |= backend.memory_options(self.memory_budget, stage._argument_bytes)
+            budget = self.memory_budget - self.waiting_bytes
+            options |= backend.memory_options(budget, stage._argument_bytes)
         return options
 
     @property

@@ -92,6 +92,8 @@ def _check_plan(plan: PlanRecord) -> None:
         raise ValueError("its rewrites have no chunks, partial sums, sorted parts or microbatches")
     if plan._overlap not in (None, *BACKENDS[plan.hardware.platform].overlap_options):
         raise ValueError(f"it has the overlap {plan._overlap!r}, which its hardware lacks")
+    if plan._frame is not None and plan._frame.mesh != plan.stages[0]._mesh:
+        raise ValueError("its job is on another mesh")
     _check_meshes(plan)
     _check_specs(plan)
     if plan.pipeline is not None:
@@ -143,6 +145,8 @@ def _specs(plan: PlanRecord) -> Iterator[Spec | None]:
         yield from (a.layout for a in stage.arguments + stage.results + stage.largest_buffers)
         yield from (spec for c in stage.collectives for spec in (c.before, c.after, (c.axes,)))
     yield from (split.axes for split in plan._splits)
+    if frame := plan._frame:
+        yield from (each.layout for each in frame.arguments + frame.results)
     for routine in plan.pipeline._routines if plan.pipeline else ():
         yield from routine.inputs + routine.outputs
     for annotations in plan._all_annotations():

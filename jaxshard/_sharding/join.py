@@ -1,10 +1,13 @@
 """Joins the graphs of several programs, so that they are planned as one.
 
 The programs exchange *shared arrays*. Each shared array becomes an argument of the joint graph.
-Wherever a program takes or returns that array, it must use that argument's sharding.
+Wherever a program takes or returns that array, it must use that argument's sharding. The one
+exception is an array that a program only reads, and may *move* to another sharding for many runs:
+
+    shared array ──► move, once ──► the program's argument ──► its ops, in every run
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from jaxshard._program.annotations import Annotations
@@ -19,6 +22,10 @@ class Subprogram(NamedTuple):
     inputs: tuple[int, ...]
     """For each argument, the index of its `SharedArray`. `outputs` has the same for each result."""
     outputs: tuple[int, ...]
+    movable: Collection[int] = ()
+    """The positions of the arguments that may be moved to another sharding before the runs."""
+    moves: float = 1
+    """How many times in a step those arguments are moved."""
 
 
 class SharedArray(NamedTuple):
@@ -36,7 +43,7 @@ def join_graphs(
     """Returns two things: a graph that joins all `parts`, and the range of each part's ops in it.
     Value `i` of that graph is `arrays[i]`."""
     examples = {}
-    for graph, _, inputs, outputs in parts:
+    for graph, _, inputs, outputs, *_ in parts:
         producers = graph.producers()
         for array, argument in zip(inputs, graph.arguments):
             examples[array] = (
@@ -58,12 +65,22 @@ def join_graphs(
 
     regions, results, spans = list[Region](), list[int](), []
     for part in parts:
-        start, offset, graph = len(ops), len(tensors), part.graph
-        ops += _tied_ops(part, offset)
+        graph, sources = part.graph, list(part.inputs)
+        for position in part.movable:
+            tensor, moved = tensors[sources[position]], (len(tensors),)
+            rule, free = Rule.elementwise((tensor,), (tensor,)), (None,) * len(tensor.shape)
+            ops.append(
+                Op("move", Kind.PIN, (sources[position],), moved, rule, "", part.moves, free)
+            )
+            sources[position] = len(tensors)
+            tensors.append(tensor)
+        start, offset = len(ops), len(tensors)
+        ops += _tied_ops(part, sources, offset)
         tensors += graph.tensors
         arguments += [
             Argument(arrays[array].path, argument.value + offset, argument.donated, copies=0)
-            for array, argument in zip(part.inputs, graph.arguments)
+            for position, (array, argument) in enumerate(zip(part.inputs, graph.arguments))
+            if position not in part.movable
         ]
         regions += [Region(r.start + start, r.stop + start, r.trips) for r in graph.regions]
         regions.append(Region(start, len(ops), 1))  # Nothing fuses or overlaps across parts.
@@ -100,9 +117,10 @@ def annotations_within(joint: Annotations, span: range, part: Graph) -> Annotati
     )
 
 
-def _tied_ops(part: Subprogram, offset: int) -> list[Op]:
+def _tied_ops(part: Subprogram, sources: Sequence[int], offset: int) -> list[Op]:
     """Returns the ops of `part`, with `offset` added to each value's index. Each argument or result
-    gets its `SharedArray` as an extra operand, and so takes the same sharding."""
+    gets an extra operand, and so takes its sharding. That is the `SharedArray` for a result, and
+    the entry of `sources` for an argument."""
     ops = [
         op._replace(
             operands=tuple([value + offset for value in op.operands]),
@@ -112,10 +130,11 @@ def _tied_ops(part: Subprogram, offset: int) -> list[Op]:
         for op in part.graph.ops
     ]
     producers = part.graph.producers()
-    for array, argument in zip(part.inputs, part.graph.arguments):
+    for position, (source, argument) in enumerate(zip(sources, part.graph.arguments)):
         op = ops[index := producers[argument.value]]
         rule = op.rule._replace(operands=op.rule.results)
-        ops[index] = op._replace(operands=(array,), rule=rule, pin=None)
+        kind = Kind.ALIAS if position in part.movable else op.kind  # It keeps the moved copy alive.
+        ops[index] = op._replace(kind=kind, operands=(source,), rule=rule, pin=None)
     for array, index in zip(part.outputs, part.graph.results):
         op = ops[index]
         rule = op.rule._replace(operands=op.rule.operands[:1] * 2)

@@ -191,8 +191,9 @@ class Model(Analysed):
         return {label: _tied_work(self.classes, work) for label, work in works.items()}
 
 
-def build_model(graph: Graph, backend: Backend) -> Model:
-    """Analyses `graph` as `backend` would compile it. The result is valid for every mesh."""
+def build_model(graph: Graph, backend: Backend, batch: list[int | None] | None = None) -> Model:
+    """Analyses `graph` as `backend` would compile it. The result is valid for every mesh. `batch`
+    has each value's batch dimension, if that is known already."""
     grouping = group_ops(graph)
     barriers = backend.barriers(graph, grouping.free)
     fusion = fuse(
@@ -211,7 +212,7 @@ def build_model(graph: Graph, backend: Backend) -> Model:
     regions = dict(enumerate(graph.innermost_regions()))
     by_region = count_work(graph, grouping, fusion, reads, transfers, regions)
     work = total_work(by_region.values())
-    classes, batch = tie(grouping, work), batch_dimensions(graph)
+    classes, batch = tie(grouping, work), batch or batch_dimensions(graph)
     hiding = windows(graph, fusion, grouping.edges, batch, by_region)
     buffers = live_buffers(graph, grouping, fusion, backend.overwrites_operands)
     if backend.overlap_options:

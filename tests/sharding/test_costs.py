@@ -123,3 +123,36 @@ def test_a_budget_error_names_a_size_that_does_not_divide():
     step = jaxshard.autoshard(jnp.sin, mesh=mesh(5), memory_budget="1MiB", pad_state=False)
     with pytest.raises(jaxshard.MemoryBudgetError, match="512 does not divide by 5; 515 would"):
         step.plan(shaped(512, 512))
+
+
+def generate(w, x):
+    return jax.lax.while_loop(lambda x: x.sum() < 9, lambda x: jnp.tanh(x @ w), x)
+
+
+def test_a_while_loop_is_priced_at_the_trips_that_the_user_gives():
+    step, args = jaxshard.autoshard(generate, hardware="h100:1x1"), [shaped(4096, 4096)] * 2
+    usual, line = step.plan(*args), f"test_costs.py:{generate.__code__.co_firstlineno + 1}"
+    for given in 200, {line: 200}:
+        plan = step.with_options(while_trips=given).plan(*args)
+        assert plan.step_seconds == pytest.approx(20 * usual.step_seconds, rel=0.02)
+        assert not plan.stages[0].notes
+    with pytest.raises(ValueError, match=f"Its loops are at {line}"):
+        step.with_options(while_trips={"model.py:1": 5}).plan(*args)
+    with pytest.raises(ValueError, match="not a positive number"):
+        step.with_options(while_trips=0)
+
+
+@pytest.mark.parametrize("machine", ["h100:1x1", "tpu-v5e:1x1"])
+def test_decoding_reads_quantized_weights_at_their_own_width(machine):
+    def seconds(dtype):
+        step = jaxshard.autoshard(lambda w, x: x @ w.astype(x.dtype), hardware=machine)
+        plan = step.plan(shaped(2**14, 2**14, dtype=dtype), shaped(8, 2**14, dtype=jnp.bfloat16))
+        return plan.step_seconds * plan.hardware.memory_bandwidth / 2**28
+
+    assert 1 < seconds(jnp.int8) < 1.5 and 2 < seconds(jnp.bfloat16) < 3
+
+
+def test_a_t4_multiplies_float16_eight_times_as_fast_as_bfloat16():
+    step = jaxshard.autoshard(jnp.matmul, hardware="t4:1x1")
+    half, brain = (step.plan(*[shaped(2**14, 2**14, dtype=t)] * 2) for t in ("f2", jnp.bfloat16))
+    assert brain.step_seconds / half.step_seconds == pytest.approx(8, rel=0.05)

@@ -2,7 +2,7 @@
 is not in the sharding that the plan wants."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -75,6 +75,7 @@ class Runner:
         mesh: AnyMesh,
         in_specs: Sequence[Spec],
         out_specs: Sequence[Spec],
+        watcher: "MoveWatcher",
     ) -> None:
         self._compiled, self._program = compiled, program
         inner_mesh = mesh if program.is_explicit else auto_twin(mesh)
@@ -83,7 +84,7 @@ class Runner:
         self._labels = None
         if inner_mesh is not mesh:
             self._labels = program.out_tree.unflatten(shardings(mesh, program.results, out_specs))
-        self._watcher = MoveWatcher(program)
+        self._watcher = watcher
 
     def for_arguments(self, leaves: list[Any]) -> Callable[[list[Any]], Any]:
         """Returns a function that runs the program on flat arguments like `leaves`. If `leaves`
@@ -143,8 +144,9 @@ class MoveWatcher:
     """Moves arguments to the plan's shardings, and warns if a large argument is moved on every
     call."""
 
-    def __init__(self, program: Program) -> None:
-        self._program = program
+    def __init__(self, program: Program, state: Container[str] | None = None) -> None:
+        """`state` has the paths of the arguments that stay between calls, if those are known."""
+        self._program, self._state = program, state
         self._last_moved: WeakValueDictionary[int, Any] = WeakValueDictionary()
         self._moves: Counter[str] = Counter()
 
@@ -166,6 +168,9 @@ class MoveWatcher:
         for position, array in misplaced.items():
             if not isinstance(array, jax.Array | np.ndarray | OwnArray):
                 continue
+            path = self._program.arguments[position].path
+            if self._state is not None and path not in self._state:
+                continue
             sharding, wanted = getattr(array, "sharding", None), targets[position]
             if _are_equivalent(sharding, wanted, array.ndim):
                 continue
@@ -174,7 +179,7 @@ class MoveWatcher:
                 isinstance(sharding, NamedSharding) and sharding.mesh.axis_names != BATCH_AXES
             )
             if is_kept_elsewhere or self._last_moved.get(position) is array:
-                wasted[self._program.arguments[position].path.partition(".")[0]] += array.nbytes
+                wasted[path.partition(".")[0]] += array.nbytes
             self._last_moved[position] = array
         for name, size in wasted.items():
             self._moves[name] += size >= _LARGE_BYTES

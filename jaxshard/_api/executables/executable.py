@@ -118,8 +118,8 @@ class Executable(abc.ABC):
         return self.plan.hardware.platform in (None, self.target.platform)
 
     def has_placed(self, call: Call) -> bool:
-        """Whether `call` is a smaller version of the planned call, with some arguments already in
-        this plan's shardings. An example is a short last batch, passed with the same weights."""
+        """Whether `call` is the planned call at other sizes, with arguments that should stay in
+        this plan's shardings. Examples are a short last batch, and a new length in serving."""
         return False
 
     def _lower_with(

@@ -1,6 +1,7 @@
 """Runs a plan that is one program on one mesh."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -14,7 +15,7 @@ from jaxshard._program.program import Program, public_shardings
 from jaxshard._search.target import Target
 
 from ..calls import Call
-from .arguments import Runner
+from .arguments import MoveWatcher, Runner
 from .executable import Annotated, Compiled, Executable
 
 
@@ -60,6 +61,7 @@ class SingleExecutable(Executable):
 
     def compiled_memory(self) -> CompiledMemory:
         memory = compiled_memory(self.compiled, self.target.backend)
+        memory = memory._replace(arguments=memory.arguments + self.plan.waiting_bytes)
         if self.target.backend.has_host_memory:
             return memory
         # This compiler has one memory, and counts the arguments that are on the host in it.
@@ -70,14 +72,20 @@ class SingleExecutable(Executable):
         planned = self.program.arguments
         if self.program.is_explicit or len(call.leaves) != len(planned):
             return False
-        stays = has_shrunk = False
-        for leaf, old, sharding in zip(call.leaves, planned, self.in_shardings):
+        updated, stays = set(self.program.carried.values()), set[int]()
+        has_grown = has_shrunk = False
+        for position, (leaf, old) in enumerate(zip(call.leaves, planned)):
             shape = jax.typeof(leaf).shape
-            if len(shape) != len(old.shape) or any(map(operator.gt, shape, old.shape)):
+            if len(shape) != len(old.shape):
                 return False
-            has_shrunk |= shape != old.shape
-            stays |= shape == old.shape != () and getattr(leaf, "sharding", None) == sharding
-        return stays and has_shrunk
+            has_grown |= any(map(operator.gt, shape, old.shape))
+            has_shrunk |= any(map(operator.lt, shape, old.shape))
+            is_placed = getattr(leaf, "sharding", None) == self.in_shardings[position]
+            stays |= {position} if is_placed and shape == old.shape != () else set()
+        # State that the call returns is moved only once, so a larger call may shard it afresh.
+        sizes = [(math.prod(planned[i].shape), i in updated) for i in stays]
+        is_mostly_read = sum(-size if is_updated else size for size, is_updated in sizes) > 0
+        return is_mostly_read if has_grown else has_shrunk and bool(stays)
 
     def runner(self, leaves: list[Any]) -> Callable[[list[Any]], Any]:
         return self._runner.for_arguments(leaves)
@@ -85,4 +93,6 @@ class SingleExecutable(Executable):
     @functools.cached_property
     def _runner(self) -> Runner:
         self._warn_if_over_budget()
-        return Runner(self.compiled, self.program, self.mesh, self._in_specs, self._out_specs)
+        frame, specs = self.plan._frame, (self._in_specs, self._out_specs)
+        watcher = MoveWatcher(self.program, frame and {each.path for each in frame.arguments})
+        return Runner(self.compiled, self.program, self.mesh, *specs, watcher)

@@ -103,6 +103,10 @@ def _cost_facts(plan: PlanRecord) -> Iterator[Fact]:
     bar = charts.meter([(peak, charts.RED if peak > budget else charts.BLUE)], budget)
     limit = f"per device, of a budget of {format_bytes(budget)}"
     yield Fact("peak memory", format_bytes(peak), limit, bar)
+    if plan.waiting_bytes:
+        yield Fact(
+            "waiting state", format_bytes(plan.waiting_bytes), "of that, for other functions"
+        )
     if plan.host_bytes:
         yield Fact("host memory", format_bytes(plan.host_bytes), "per device")
 

@@ -77,6 +77,7 @@ def unplanned_seconds(
 
 def _memory_differences(plan: Plan, compiled: CompiledMemory) -> Iterator[Difference]:
     arguments = max(plan.stages, key=lambda stage: stage.peak_bytes)._argument_bytes
+    arguments += plan.waiting_bytes
     predicted = {"arguments": arguments, "temporaries and results": plan.peak_bytes - arguments}
     for (subject, a), b in zip(predicted.items(), compiled):
         if a != b:

@@ -307,17 +307,18 @@ def _repeatable(graph: Graph, users: list[list[int]], behind_barrier: set[int]) 
 def _relabels(graph: Graph, read_in_place: Trait) -> list[bool]:
     """For each value, whether a matmul can read it with no copy. That holds for the result of an op
     that is never fused, for its reshapes and simple transposes, and for what `read_in_place` adds:
-    a scan's row of a stack, or a cast from 8 bits."""
+    a cast from 8 bits, or a scan's row of a stack that does not change, unlike a cache."""
     relabels = [False] * len(graph.tensors)
+    updated = graph.overwritten().union(*(op.results for op in graph.ops if op.kind is Kind.UPDATE))
     for op in graph.ops:
         for value in op.results:
             is_relabel = Trait.RESHAPE in op.traits
             if Trait.TRANSPOSE in op.traits:
                 is_relabel = len(graph.tensors[value].shape) <= 3
             elif Trait.READS_SLICE in op.traits & read_in_place:
-                is_relabel = (
-                    graph.tensors[value].shape[1:] == graph.tensors[op.operands[0]].shape[1:]
-                )
+                stack = op.operands[0]
+                is_row = graph.tensors[value].shape[1:] == graph.tensors[stack].shape[1:]
+                is_relabel = is_row and stack not in updated
             elif Trait.CAST in op.traits & read_in_place:
                 is_relabel = graph.tensors[op.operands[0]].element_bytes <= 1
             relabels[value] = op.kind not in _FUSIBLE or (is_relabel and relabels[op.operands[0]])
