@@ -194,8 +194,7 @@ class _Joint:
         return sum(
             max(ops[index].repeats for index in moves) * decisions.reshard_seconds(reshard)
             for edge, (reshard, _) in zip(decisions.model.grouping.edges, decisions.model.reshards)
-            if edge.value in copies
-            or (not edge.reduces_or_pins and {u for u, _ in edge.uses} <= moves)
+            if edge.value in copies or any(user in moves for user, _ in edge.uses)
         )
 
 

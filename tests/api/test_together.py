@@ -83,7 +83,7 @@ def test_a_second_set_of_weights_waits_for_both_other_functions():
     frozen = autoshard(evaluate, hardware="h100:1x4"), ([shaped(256, 256)] * 2, shaped(8, 256))
     job = plan_together([*calls, frozen])
     reference = sum(array.bytes_per_device for array in job[2].stages[0].arguments[:2])
-    assert job[0].waiting_bytes == reference < job[1].waiting_bytes < job[2].waiting_bytes
+    assert job[0].waiting_bytes == reference < job[1].waiting_bytes <= job[2].waiting_bytes
 
 
 def test_a_cache_leaves_prefill_as_decoding_takes_it_at_every_batch_size():

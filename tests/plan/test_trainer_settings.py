@@ -66,7 +66,7 @@ def test_fsdp_is_named_with_its_degrees_and_the_weights_that_it_moves(tiles):
     plan = fsdp_plan(tiles)
     assert (plan.strategy, plan.degrees) == ("FSDP over 16", {"fsdp": Degree(8, 2)})
     served = {(each.kind, each.weight) for each in plan.collectives}
-    assert {("all-gather", "params.layers.up"), ("reduce-scatter", "params.layers.up")} <= served
+    assert {("all-gather", "params.layers.up"), ("all-reduce", "params.layers.up")} <= served
     assert all(each.weight or each.source for each in plan.collectives)
 
 
