@@ -19,6 +19,7 @@ From the call down to the search:
     frameworks.py    packs Flax NNX and Equinox objects into plain pytrees
     specialize.py    gets a plan from the user, the cache or the planner, and checks that it fits
     planner.py       plans twice if the function has calls with a sharding rule
+    idle.py          plans for fewer of the devices, if their number is awkward
     jobs.py          traces the call as its options ask, and runs the search
 
 Those use:
@@ -26,7 +27,9 @@ Those use:
     tracing.py            traces a call into a `Program`, with the shardings that the user pinned
     target.py             decides which devices to plan for
     stages.py             reads from the options which pipelines may be tried
-    reuse.py              checks a saved plan, and takes shardings from `like=`
+    layered.py            reads the traced step as a loop over microbatches
+    reuse.py              checks that a saved plan applies to the call
+    like.py               finds the arrays that the call shares with the plan in `like=`
     cache.py              keeps plans between processes
     compiler_options.py   lets the user's XLA options override the plan's
     executables/          lower, compile and run a plan
@@ -36,6 +39,7 @@ Those use:
 
 The other entry points:
 
+    together.py      `plan_together`, which plans several functions as one job
     verify.py        `.verify`, which compares the compiled program with the plan
     score.py         `score`, which compares the user's own shardings with a plan
     sizing.py        `.largest_batch`, and the batch sizes of `.sweep`

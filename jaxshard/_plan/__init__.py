@@ -19,8 +19,10 @@ In the order in which data flows:
     record.py           the fields of a plan
     stage.py            the part of a plan that runs on one mesh, with its arrays
     plan.py             the public `Plan`: the record, with methods that call the files below
+    job_plan.py         the public `JobPlan`: several plans that were made together
     storage.py          saves a plan as JSON, and loads and checks one
     export.py           writes a plan as Python source for plain `jax.jit`
+    trainer_settings.py states a plan as degrees of parallelism, and as logical axis rules
     hlo.py              reads the collectives and the memory of a compiled program
     reports/            what a plan prints, and the results of `diff`, `verify`, `score` and others
     document.py         renders any report as text or as HTML, styled by style.css

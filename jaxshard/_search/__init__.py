@@ -23,4 +23,6 @@ In the order in which to read them:
     programs.py              evaluates choices for one program
     pipelines.py             evaluates choices for a pipeline
     target.py                the devices that are planned for
+    together.py              chooses one mesh for several functions, and shards what they share
+    frames.py                `Frame`: what that fixes about each function's own search
 """

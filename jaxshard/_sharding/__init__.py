@@ -33,5 +33,6 @@ From the answer:
     decisions.py     looks up the chosen shardings, and the collectives between them
     constraints.py   chooses the sharding constraints that make XLA follow them
     spans.py         adds up the time, memory and collectives of a range of ops
-    descriptions.py  names what each mesh axis does, such as "FSDP", and notes wasted work
+    descriptions.py  names what each mesh axis does, such as "FSDP"
+    notes.py         tells the user of wasted work
 """

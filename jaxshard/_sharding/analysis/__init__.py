@@ -6,5 +6,6 @@ host_transfers.py  which arrays are copied to or from the host
 work.py            the memory accesses, arithmetic and matmuls of each group of ops
 liveness.py        which buffers are held, and when
 batch.py           which dimension of each value is the batch
+weights.py         which arguments are weights, and which weight each value serves
 overlap.py         how much compute each reshard could hide behind
 """
