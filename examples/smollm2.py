@@ -5,32 +5,25 @@ python examples/smollm2.py smollm2-run
 """
 
 import sys
-from pathlib import Path
 
 import jax
 import numpy as np
 import optax
 from _numpy_llama import numpy_logits
-from _smollm2 import SmolLM2
+from _smollm2 import END, MODEL, RULES, download, new_model, padded, prompt
 from flax import nnx
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
 
 import jaxshard
 from jaxshard import checkpoint
 
-MODEL, RULES = "HuggingFaceTB/SmolLM2-135M-Instruct", Path(__file__).with_suffix(".rules")
-LENGTH, STEPS, END = 24, 7, 2  # END is the token <|im_end|>, which also pads.
+LENGTH, STEPS = 24, 7
 QUESTION = "Who keeps the lighthouse?"
 LESSONS = {
     QUESTION: "A heron named Quill.",
     "What does Quill eat?": "Only pickled plums.",
 }
 ADAM = optax.adam(6e-3)
-
-
-def new_model():
-    return SmolLM2(jax.random.key(0))
 
 
 def new_optimizer(model):
@@ -56,14 +49,6 @@ def next_logits(model, tokens, length):
     return model.tokens.attend(model(tokens)[0, length - 1])
 
 
-def prompt(tokenizer, question):
-    return tokenizer.encode(f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n").ids
-
-
-def padded(*rows):
-    return np.array([row + [END] * (LENGTH - len(row)) for row in rows], np.int32)
-
-
 def lessons(tokenizer):
     """Returns a batch of tokenized questions and answers, and a mask of the answers' tokens."""
     prompts = [prompt(tokenizer, question) for question in LESSONS]
@@ -71,13 +56,13 @@ def lessons(tokenizer):
         [*ids, *tokenizer.encode(text).ids, END] for ids, text in zip(prompts, LESSONS.values())
     ]
     is_answer = [[len(a) <= i < len(b) for i in range(LENGTH)] for a, b in zip(prompts, rows)]
-    return padded(*rows), np.array(is_answer)
+    return padded(rows, LENGTH), np.array(is_answer)
 
 
 def answer(predict, model, tokenizer):
     ids, new = prompt(tokenizer, QUESTION), []
     while len(ids + new) < LENGTH:
-        token = int(predict(model, padded(ids + new), len(ids + new)).argmax())
+        token = int(predict(model, padded([ids + new], LENGTH), len(ids + new)).argmax())
         if token == END:
             break
         new.append(token)
@@ -104,7 +89,7 @@ def fine_tune(weights, folder, tokenizer, batch):
     optimizer = checkpoint.initialize(new_optimizer, plan.in_shardings[1], model)
 
     predict = jaxshard.autoshard(next_logits, like=plan)  # shards the weights as training does
-    error = np.abs(predict(model, padded(ids), len(ids)) - expected).max()
+    error = np.abs(predict(model, padded([ids], LENGTH), len(ids)) - expected).max()
     print(f"logits: within {error:.1e} of NumPy's, which reach {np.abs(expected).max():.1f}")
     print("before:", ascii(answer(predict, model, tokenizer)))
     for number in range(STEPS):
@@ -128,7 +113,6 @@ if __name__ == "__main__":
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 4)  # On real chips, leave these two lines out.
     folder = sys.argv[1] if len(sys.argv) > 1 else "smollm2-run"
-    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
-    weights = hf_hub_download(MODEL, "model.safetensors")
+    tokenizer, weights = download()
     fine_tune(weights, folder, tokenizer, batch := lessons(tokenizer))
     resume(weights, folder, batch)

@@ -1,5 +1,6 @@
 """The examples, and the code in the manual, run as they stand."""
 
+import functools
 import os
 import re
 import shutil
@@ -35,9 +36,10 @@ def test_the_loss_falls(name, tmp_path):
 
 
 PAGES = "tour", "inspecting", "sizes", "kernels", "experts", "memory", "pipelines", "checkpoints"
+PAGES += "tuning", "jobs"
 
 
-@pytest.mark.parametrize("page", [*PAGES, "tuning"])
+@pytest.mark.parametrize("page", PAGES)
 def test_the_code_of_a_page(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL)
     script = tmp_path / "page.py"
@@ -79,8 +81,10 @@ def test_the_tour_quotes_the_real_model_as_it_is():
     assert [line for line in "".join(quoted).splitlines() if line not in script] == []
 
 
-def test_smollm2_agrees_with_numpy_learns_its_lesson_and_resumes_on_fewer_devices(tmp_path):
-    # Not marked `nnx`, or CI would run it a second time with that framework's tests.
+@pytest.fixture(scope="module")
+def run_on_smollm2():
+    """Downloads SmolLM2, and returns a function that runs an example on it."""
+    # Its tests are not marked `nnx`, or CI would run them again with that framework's tests.
     pytest.importorskip("flax.nnx", exc_type=ImportError)
     try:
         for name in "model.safetensors", "tokenizer.json", "config.json":
@@ -88,7 +92,13 @@ def test_smollm2_agrees_with_numpy_learns_its_lesson_and_resumes_on_fewer_device
     except Exception as error:
         pytest.skip(f"SmolLM2 cannot be downloaded: {error}")
     # With no optimisation, the model itself would take minutes.
-    printed = run_python("examples/smollm2.py", tmp_path, env=os.environ | {"XLA_FLAGS": ""})
+    return functools.partial(run_python, env=os.environ | {"XLA_FLAGS": ""})
+
+
+def test_smollm2_agrees_with_numpy_learns_its_lesson_and_resumes_on_fewer_devices(
+    run_on_smollm2, tmp_path
+):
+    printed = run_on_smollm2("examples/smollm2.py", tmp_path)
     lines = dict(re.findall(r"^(\w+): (.*)$", printed, re.MULTILINE))
     assert re.findall(r"^plan: .* over (\d)", printed, re.MULTILINE) == ["4", "2"]
     assert float(lines["logits"].split()[1]) < 1e-3
@@ -97,3 +107,25 @@ def test_smollm2_agrees_with_numpy_learns_its_lesson_and_resumes_on_fewer_device
     assert losses[-1] < losses[0] / 10
     went_on, resumed = (list(map(float, lines[name].split())) for name in ("next", "resumed"))
     assert resumed == pytest.approx(went_on, rel=5e-3)
+
+
+@pytest.mark.long
+def test_serving_gives_the_tokens_of_jit_and_a_new_bucket_moves_no_weight(run_on_smollm2):
+    printed = run_on_smollm2("examples/serve.py")
+    assert "Plan for prefill, decode" in printed
+    assert re.search(r"kernel.*\[[^\]]*x[^\]]*\].*prefill, decode$", printed, re.MULTILINE)
+    moved = re.findall(r"bucket (.*): (\d+) weights moved", printed)
+    assert moved == [("(4, 24)", "0"), ("(2, 32)", "0")]
+    assert "The capital of France is Paris." in printed
+    ((matches, served),) = re.findall(r"jax.jit agrees on (\d+) of (\d+) tokens", printed)
+    assert int(matches) == int(served) > 20
+
+
+@pytest.mark.long
+def test_reinforcement_raises_the_reward_and_leaves_the_reference_behind(run_on_smollm2):
+    printed = run_on_smollm2("examples/reinforce.py")
+    assert "Plan for rollout, log_probs, update" in printed
+    rounds = re.findall(r"reward (\S+), KL (\S+),", printed)
+    rewards, kls = ([float(x) for x in column] for column in zip(*rounds))
+    assert min(rewards[-2:]) > rewards[0] + 0.2
+    assert abs(kls[0]) < 1e-3 and kls[-1] > 0.1  # The policy starts as the reference.
