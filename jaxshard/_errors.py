@@ -28,7 +28,7 @@ class PlanError(ValueError):
 
 
 class OtherOpsError(PlanError):
-    """A saved plan matches the function's arguments and results, but not its ops."""
+    """A saved plan matches the function's arguments, but not its ops."""
 
 
 class ShardingWarning(UserWarning):

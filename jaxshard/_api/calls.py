@@ -164,7 +164,9 @@ class Convention:
         form = self._form(args, kwargs), is_inner
         if form not in self._traceables:  # JAX caches traces by function.
             function = frameworks.unpacking(
-                self.function, lambda *call: _without(static, *call), donates=bool(donated)
+                self.function,
+                dynamic=lambda *call: _without(static, *call),
+                kept=lambda *call: _without(static | donated, *call),
             )
             self._traceables[form] = function if is_inner else frameworks.without_tokens(function)
         for option, keys in (("static", static), ("donate", donated)):

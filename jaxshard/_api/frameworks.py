@@ -183,12 +183,13 @@ def thaw(tree: Any, keeps_values: bool = True) -> Any:
 
 
 def unpacking(
-    function: Callable[..., Any], dynamic: Callable[..., Any], donates: bool
+    function: Callable[..., Any], dynamic: Callable[..., Any], kept: Callable[..., Any]
 ) -> Callable[..., Any]:
     """Wraps `function` so that it takes arguments in the form that `pack` gives, and packs its
     result.
 
-    `dynamic(args, kwargs)` returns the arguments that are not static.
+    `dynamic(args, kwargs)` returns the arguments that are not static, and `kept(args, kwargs)`
+    those of them that are not donated.
     """
 
     @functools.wraps(function)
@@ -211,16 +212,20 @@ def unpacking(
             )
             return function(*args, **kwargs)
 
-        return _run_on_objects(run, splits, positions, donates)
+        donated = positions.keys() - map(id, jax.tree.leaves(kept(args, kwargs)))
+        return _run_on_objects(run, splits, positions, donated)
 
     return unpacked
 
 
 def _run_on_objects(
-    run: Callable[[list[Any]], Any], splits: list[_Split], positions: dict[int, int], donates: bool
+    run: Callable[[list[Any]], Any],
+    splits: list[_Split],
+    positions: dict[int, int],
+    donated: set[int],
 ) -> PackedResult:
     """Rebuilds the NNX objects from `splits`, and calls `run` on them. Packs the result together
-    with the changes that `run` made to the objects."""
+    with the changes that `run` made to the objects. `donated` has the ids of the donated leaves."""
     nnx = sys.modules["flax.nnx"]
     state = nnx.State({split.position: split.state for split in splits if split.state is not None})
     before = {path: jax.tree.leaves(value) for path, value in nnx.to_flat_state(state)}
@@ -235,7 +240,8 @@ def _run_on_objects(
     changes, sources = [], list[int | None]()
     for path, value in nnx.to_flat_state(state):
         old, new = before.get(path, []), jax.tree.leaves(value)
-        is_needed = is_reshaped or donates or list(map(id, old)) != list(map(id, new))
+        ids = list(map(id, old))
+        is_needed = is_reshaped or donated.intersection(ids) or ids != list(map(id, new))
         if path[0] < len(objects) and is_needed:
             changes.append((path, value))
             is_same_form = len(old) == len(new)

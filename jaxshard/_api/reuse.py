@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from jax.extend.core import Var
 
-from jaxshard._errors import PlanError
+from jaxshard._errors import OtherOpsError, PlanError
 from jaxshard._jaxpr.equations import dtype, shape
 from jaxshard._pipeline.routines.split import SplitStep
 from jaxshard._plan.plan import Plan
@@ -21,13 +21,17 @@ def check_applies(plan: Plan, program: Program, target: Target) -> None:
     """Raises a `PlanError` if `plan` was made for other arrays or devices, or is over its budget.
     The plan's ops are compared with the program's later, when the program is lowered."""
     (stage,) = plan.stages
+    # Another release may have returned more of an NNX object's arrays, which counts as other ops.
+    has_other_results = plan._may_have_other_ops() and len(stage.results) != len(program.results)
     differences = [
         *_mesh_differences(plan, target),
         *_array_differences(stage.arguments, program.arguments),
-        *_array_differences(stage.results, program.results),
+        *([] if has_other_results else _array_differences(stage.results, program.results)),
         *_budget_differences(plan),
     ]
     _refuse(plan, program.name, differences)
+    if has_other_results:
+        raise OtherOpsError(f"The plan for {plan.function} has other results than this call.")
 
 
 def check_mesh(plan: Plan, name: str, target: Target) -> None:

@@ -151,9 +151,9 @@ def _losses(plan: PlanRecord) -> Iterator[str]:
         yield f"The choice of {plan.idle_devices} devices to leave idle. Give make_mesh the others."
     if count := sum(array.is_padded for array in plan.stages[0].arguments):
         yield f"The uneven split of {count} arguments, which are replicated. They may not fit."
-    if plan._rewrites.chunks > 1:
+    if plan.logit_chunks > 1:
         yield "The computing of the largest temporary in chunks. The program may not fit."
-    if plan._rewrites.microbatches > 1:
+    if plan.microbatches > 1:
         yield "The splitting of the batch into microbatches. The program may not fit."
     if plan._rewrites.partial_sums > 1:
         yield "The summing of accumulated gradients across devices once, after their loop."

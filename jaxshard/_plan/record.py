@@ -257,6 +257,16 @@ class PlanRecord:
         return self._frame.waiting_bytes if self._frame else 0
 
     @property
+    def microbatches(self) -> int:
+        """The number of parts into which the plan splits the batch."""
+        return (self.pipeline or self._rewrites).microbatches
+
+    @property
+    def logit_chunks(self) -> int:
+        """The number of chunks in which the largest temporary, usually the logits, is computed."""
+        return self._rewrites.chunks
+
+    @property
     def host_bytes(self) -> int:
         """The modelled peak of host memory, for each device."""
         return max(stage.host_bytes for stage in self.stages)

@@ -141,6 +141,7 @@ def test_a_job_is_saved_loaded_and_shown_as_one(tmp_path):
     assert score.plan(args[0], shaped(16, 32)).in_shardings[0] == job[1].in_shardings[0]
     assert autoshard(evaluate, plan=tmp_path / "job.json").plan(*args).function == "evaluate"
     assert "train, evaluate" in str(job) and "state.params.0" in job.to_html()
+    assert "for the whole job" in str(score.why("weights.0", *args))
     assert [row["runs"] for row in job.tables()["summary"]] == [10, 1]
     autoshard(evaluate).plan(*args).save(tmp_path / "alone.json")
     with pytest.raises(jaxshard.PlanError, match="not made together"):

@@ -12,7 +12,7 @@ import pytest
 
 import jaxshard
 from jaxshard._machine.topology import described
-from tests.support.common import assert_close, mlp_args, mlp_step, run_python
+from tests.support.common import assert_close, mlp_args, mlp_loss, mlp_step, run_python
 
 pytestmark = pytest.mark.slow
 
@@ -67,6 +67,13 @@ def test_training_resumes_across_two_processes_and_each_reads_its_own_half(tmp_p
     for seen in in_two_processes("checkpoints", tmp_path):
         assert seen["got"] == pytest.approx(seen["want"], rel=1e-4)
         assert seen["share"] == pytest.approx(0.5, abs=0.01)
+
+
+def test_two_processes_plan_one_job():
+    first, second = in_two_processes("together")
+    params, x = mlp_args(batch=64)
+    assert first == second
+    assert first["loss"] == pytest.approx(float(mlp_loss(mlp_step(params, x)[0], x)), rel=1e-5)
 
 
 def test_two_processes_share_one_plan_and_train_as_one():

@@ -1,5 +1,7 @@
 """Flax NNX, against `nnx.jit`."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -67,6 +69,22 @@ def test_an_nnx_model_that_is_only_read_is_not_copied():
     assert [x.sharding for x in jax.tree.leaves(nnx.state(placed))] == jax.tree.leaves(
         plan.in_shardings[0]
     )
+
+
+def test_donating_a_cache_copies_no_weight_and_a_plan_that_returned_them_still_runs(tmp_path):
+    def decode(model, cache):
+        return model(cache)
+
+    model, path = nnx.Linear(16, 16, rngs=nnx.Rngs(0)), tmp_path / "plan.json"
+    want = model(cache := jnp.ones((8, 16)))
+    assert len(autoshard(decode, donate_argnums=1).plan(model, cache).stages[0].results) == 1
+    earlier = autoshard(decode, donate_argnums=(0, 1)).plan(model, cache)
+    assert len(earlier.stages[0].results) == 3
+    dataclasses.replace(earlier, _reading=2).save(path)
+    with pytest.warns(jaxshard.ShardingWarning, match="another release"):
+        step = autoshard(decode, donate_argnums=1, plan=path)
+        assert step.plan(model, cache).in_shardings == earlier.in_shardings
+    assert_close(step(model, cache), want)
 
 
 def test_an_nnx_method_can_add_variables():

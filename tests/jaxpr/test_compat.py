@@ -159,3 +159,11 @@ def test_the_parts_of_a_scan():
 
     (equation,) = jax.make_jaxpr(scan)(X[0], X[0], X).eqns
     assert compat.scan_parts(equation) == (slice(1, 3), slice(3, None))
+
+
+def test_an_equation_keeps_the_mesh_that_it_was_traced_under():
+    each = jax.shard_map(jnp.sin, mesh=mesh(8), in_specs=P("x"), out_specs=P("x"))
+    (inner,) = jax.make_jaxpr(each)(X).eqns[-1].params["jaxpr"].eqns
+    assert not jax.sharding.get_abstract_mesh().manual_axes
+    with compat.context_of(inner):
+        assert jax.sharding.get_abstract_mesh().manual_axes == ("x",)

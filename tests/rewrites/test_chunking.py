@@ -70,5 +70,5 @@ def test_a_step_that_the_logits_overflow_is_cut_to_fit(tmp_path):
     assert lean.verify(*ARGS).compiled_peak_bytes <= whole < free.verify(*ARGS).compiled_peak_bytes
     lean.plan(*ARGS).save(tmp_path / "plan.json")
     again = jaxshard.autoshard(step, plan=tmp_path / "plan.json")
-    assert "chunks, by a scan" in again.plan(*ARGS).explain()
+    assert f"{again.plan(*ARGS).logit_chunks} chunks, by a scan" in again.plan(*ARGS).explain()
     assert again.lower(*ARGS).as_text() == lean.lower(*ARGS).as_text()

@@ -178,7 +178,8 @@ def test_a_step_that_does_not_fit_is_split_unless_that_is_forbidden(tmp_path):
     options = {"devices": jax.devices()[:2], "hardware": EAGER, "memory_budget": "160KiB"}
     sharded = jaxshard.autoshard(step, **options)
     assert_close(sharded(*args), jax.jit(step)(*args))
-    assert any("microbatches" in note for note in sharded.plan(*args).stages[0].notes)
+    plan = sharded.plan(*args)
+    assert any(f"{plan.microbatches} microbatches" in note for note in plan.stages[0].notes)
     sharded.plan(*args).save(tmp_path / "plan")
     assert_close(sharded.with_options(plan=tmp_path / "plan")(*args), jax.jit(step)(*args))
     with pytest.raises(MemoryBudgetError):

@@ -18,7 +18,17 @@ from jaxshard import checkpoint
 from jaxshard._api import agreement, timing
 from jaxshard._pipeline.run import arrays as transfers
 from jaxshard._plan import storage
-from tests.support.common import EAGER, assert_close, mesh, mlp_args, mlp_step, normal, on, shaped
+from tests.support.common import (
+    EAGER,
+    assert_close,
+    mesh,
+    mlp_args,
+    mlp_loss,
+    mlp_step,
+    normal,
+    on,
+    shaped,
+)
 from tests.support.layered import (
     assert_trains_as_jit,
     clipped_adam,
@@ -49,6 +59,16 @@ def sharded():
         minimum = error.minimum_bytes
     plan = storage.dumps(step.plan(params, batch))
     return {"losses": losses, "plan": plan, "minimum": minimum, "solved": "cvxpy" in sys.modules}
+
+
+def together():
+    params, rows = mlp_args(batch=64)
+    options = {"hardware": EAGER, "time_limit": [1e-9, 60][jax.process_index()]}
+    step, score = (jaxshard.autoshard(f, **options) for f in (mlp_step, mlp_loss))
+    batch = jaxshard.global_batch(np.split(rows, 2)[jax.process_index()])
+    job = jaxshard.plan_together([(step, (params, batch)), (score, (params, batch))], [1, 10])
+    loss = float(score(step(params, batch)[0], batch))
+    return {"loss": loss, "plans": list(map(storage.dumps, job))}
 
 
 def ruled():

@@ -125,8 +125,14 @@ class Explanation(Report):
         title = f"Why {array} is {format_spec(self.array.layout)} on {self.plan._mesh_text}"
         reason = "No other way to split it divides its shape."
         if self.alternatives:
-            reason = f"It is pinned. {self._reason()}" if self.is_pinned else self._reason()
+            reason = self._why_fixed() + self._reason()
         return Document(title, [Section("", [Notes([reason]), table])])
+
+    def _why_fixed(self) -> str:
+        shared = self.plan._frame.arguments if self.plan._frame else ()
+        if any(each.path == self.array.path for each in shared):
+            return "It was chosen for the whole job, and the times here are this function's alone. "
+        return "It is pinned. " if self.is_pinned else ""
 
     def _row(self, trial: Trial) -> Record:
         spec = spec_cell(self._spec(trial), _held(self.plan, self.array.path)[1])
