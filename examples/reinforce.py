@@ -17,7 +17,7 @@ from flax import nnx
 import jaxshard
 from jaxshard import checkpoint
 
-PROMPT, SAMPLES, NEW_TOKENS, ROUNDS = "The trees were", 16, 4, 8
+PROMPT, SAMPLES, NEW_TOKENS, ROUNDS = "The trees were", 16, 4, 7
 KL_WEIGHT, ADAM = 0.02, optax.adam(3e-3)
 
 
