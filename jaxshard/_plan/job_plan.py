@@ -85,13 +85,13 @@ class JobPlan(Report, Sequence[Plan]):
 
     def _uses(self) -> dict[str, list[_Use]]:
         """Maps the name of each array that stays on the devices to the functions that have it."""
-        uses = defaultdict[str, dict[str, _Use]](dict)
-        for plan, frame in zip(self.plans, self._frames):
+        uses = defaultdict[str, dict[int, _Use]](dict)
+        for call, (plan, frame) in enumerate(zip(self.plans, self._frames)):
             stage = plan.stages[0]
             arrays = {array.path: array for array in (*stage.results, *stage.arguments)}
             for each in *frame.arguments, *frame.results:
                 use = _Use(plan.function, arrays[each.path], each.is_moved)
-                uses[each.name].setdefault(plan.function, use)
+                uses[each.name].setdefault(call, use)
         # The first use of each is in the sharding that the array is kept in.
         return {
             name: sorted(own.values(), key=lambda use: use.is_moved) for name, own in uses.items()
@@ -135,13 +135,13 @@ class JobPlan(Report, Sequence[Plan]):
         return Document(f"Plan for {names} on {first.hardware.name}", sections)
 
     def _state_rows(self) -> Iterator[dict[str, str | Cell]]:
-        uses = list(self._uses().values())
-        texts = [", ".join(map(_use_text, own)) for own in uses]
-        kept = [own[0].array for own in uses]
+        uses = self._uses()
+        texts = [", ".join(map(_use_text, own)) for own in uses.values()]
+        kept = [own[0].array for own in uses.values()]
         traits = (
             (array.shape, array.dtype, array.layout, text) for array, text in zip(kept, texts)
         )
-        folded = fold((array.path for array in kept), traits)
+        folded = fold((name.partition(": ")[2] for name in uses), traits)
         sizes = {
             each: len(each.members) * kept[each.members[0]].bytes_per_device for each in folded
         }

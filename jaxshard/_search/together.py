@@ -182,9 +182,16 @@ class _Joint:
         )
 
     def _name(self, array: int) -> str:
-        """Names an array by the first function that has it, and by its path there."""
-        first = next(m for m in self._members if array in m.inputs or array in m.outputs)
-        return f"{first.program.name}: {self._leaves[array].path}"
+        """Names an array by the first call that takes it, and by its path there. If no call takes
+        the array, the call that returns it counts."""
+        taken = [zip(member.inputs, member.program.arguments) for member in self._members]
+        returned = [zip(member.outputs, member.program.results) for member in self._members]
+        return next(
+            f"calls[{number}]: {leaf.path}"
+            for number, pairs in (*enumerate(taken), *enumerate(returned))
+            for own, leaf in pairs
+            if own == array
+        )
 
     def _move_seconds(self, arguments: set[int]) -> float:
         """The time of the moves that lead to these values, each a function's argument."""

@@ -83,6 +83,8 @@ def test_a_second_set_of_weights_waits_for_both_other_functions():
     frozen = autoshard(evaluate, hardware="h100:1x4"), ([shaped(256, 256)] * 2, shaped(8, 256))
     job = plan_together([*calls, frozen])
     reference = sum(array.bytes_per_device for array in job[2].stages[0].arguments[:2])
+    names = {row["name"] for row in job.tables()["state"] if row["function"] == "evaluate"}
+    assert {"calls[0]: state.params.0", "calls[2]: weights.0"} < names
     assert job[0].waiting_bytes == reference < job[1].waiting_bytes <= job[2].waiting_bytes
 
 
@@ -98,7 +100,7 @@ def test_a_cache_leaves_prefill_as_decoding_takes_it_at_every_batch_size():
     def arguments(batch):
         return (w, shaped(batch, 8, 16)), (w, {"keys": shaped(batch, 8, 16)}, shaped(batch, 16))
 
-    plan_together(zip((first, second), arguments(16)))
+    assert "cache.keys" in str(plan_together(zip((first, second), arguments(16))))
     for early, late in map(arguments, (16, 6)):
         made, taken = first.plan(*early).out_shardings, second.plan(*late).in_shardings[1]
         assert made == taken
