@@ -1,1 +1,1 @@
-"""MaxText's own training step. `docs/frameworks.md` says how to install what these tests need."""
+"""MaxText's own training step. `docs/maxtext.md` says how to install what these tests need."""
