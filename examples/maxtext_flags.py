@@ -39,6 +39,8 @@ TENSORS = [
 ]
 """What a layer can keep for its backward pass, in the order in which spare memory is given out."""
 
+LEAST_TILES = 4
+
 
 def mesh_flags(plan, machine):
     """The flags for the plan's mesh. MaxText's "ici" is within a node, and "dcn" between nodes."""
@@ -54,15 +56,20 @@ def mesh_flags(plan, machine):
     return flags
 
 
-def splitting_flags(plan, config):
-    """The flags that split the logits and the batch as `plan` does. The batch keeps its size."""
-    notes, flags = " ".join(plan.stages[0].notes), {}
-    if found := re.search(r"computed in (\d+) chunks", notes):
-        flags["num_vocab_tiling"] = config.num_vocab_tiling * int(found[1])
-    if found := re.search(r"split into (\d+) microbatches", notes):
-        flags["gradient_accumulation_steps"] = config.gradient_accumulation_steps * int(found[1])
-        flags["per_device_batch_size"] = config.per_device_batch_size / int(found[1])
-    return flags
+def count_in_notes(plan, unit):
+    """How many "chunks" the plan's logits have, or how many "microbatches" its batch has."""
+    found = re.search(rf"(\d+) {unit}", " ".join(plan.stages[0].notes))
+    return int(found[1]) if found else 1
+
+
+def batch_flags(config, microbatches):
+    """The flags that split MaxText's batch into `microbatches`, and keep its size."""
+    if microbatches == 1:
+        return {}
+    return {
+        "gradient_accumulation_steps": config.gradient_accumulation_steps * microbatches,
+        "per_device_batch_size": config.per_device_batch_size / microbatches,
+    }
 
 
 def remat_choices():
@@ -73,24 +80,36 @@ def remat_choices():
     yield "keeping nothing", {"remat_policy": "full"}
 
 
-def as_written(given, flags, machine, **target):
-    """Models MaxText's step under both sets of flags, with its own shardings and checkpoints.
-
-    Returns the plan, and `flags` with any that the step needs to fit. The plan is `None` if the
-    step cannot fit.
-    """
-    with _maxtext.training(given | flags, machine) as job, jax.set_mesh(job.mesh):
+def as_written(flags, machine, target):
+    """Models MaxText's step with its own shardings and checkpoints, or returns `None` if that step
+    does not fit."""
+    with _maxtext.training(flags, machine) as job, jax.set_mesh(job.mesh):
         step = jaxshard.autoshard(
             job.step, recompute="none", offload="none", microbatches=1, **target
         )
         try:
             plan = step.plan(*job.shapes)
         except jaxshard.MemoryBudgetError:
-            return None, flags
-    if not (needed := splitting_flags(plan, job.config)):
-        return plan, flags
-    is_tiled = job.config.num_vocab_tiling > 1  # The array to split is then not the logits.
-    return (None, flags) if is_tiled else as_written(given, flags | needed, machine, **target)
+            return None
+    return plan if count_in_notes(plan, "chunks") == 1 else None
+
+
+def fitting(free, model):
+    """Yields flags for what to recompute, each with the plan that `model` returns for them.
+
+    The logits are tiled only if the step does not fit otherwise.
+    """
+    tiled = {"num_vocab_tiling": max(count_in_notes(free, "chunks"), LEAST_TILES)}
+    for name, remat in remat_choices():
+        flags = remat
+        if not (plan := model(flags)):
+            name, flags = f"{name}, tiled", remat | tiled
+            plan = model(flags)
+        print_row(f"MaxText, {name}", plan)
+        if plan:
+            yield flags, plan
+            if flags == remat and plan.compiler_options == free.compiler_options:
+                return  # It gave up nothing to fit, so keeping less would only recompute more.
 
 
 def advise(given, hardware, memory_budget=None):
@@ -103,17 +122,19 @@ def advise(given, hardware, memory_budget=None):
     print(f"jaxshard's plan for {hardware.name}: {free.strategy}. All figures are modelled.")
     print_row("the plan", free)
 
-    fixed, fitting = mesh_flags(free, machine) | splitting_flags(free, job.config), []
-    for name, remat in remat_choices():
-        plan, flags = as_written(given, fixed | remat, machine, **target)
-        print_row(f"MaxText, {name}", plan)
-        if plan:
-            fitting.append((flags, plan))
-            if flags == fixed | remat and plan.compiler_options == free.compiler_options:
-                break  # It gave up nothing to fit, so keeping less would only recompute more.
-    if not fitting:
-        sys.exit("The plan fits, but MaxText does not under any of these flags.")
-    return free, *min(fitting, key=lambda each: each[1].step_seconds)
+    microbatches = count_in_notes(free, "microbatches")
+    while True:
+        fixed = mesh_flags(free, machine) | batch_flags(job.config, microbatches)
+
+        def model(flags, fixed=fixed):
+            return as_written(given | fixed | flags, machine, target)
+
+        if best := min(fitting(free, model), key=lambda each: each[1].step_seconds, default=None):
+            return free, fixed | best[0], best[1]
+        microbatches *= 2
+        if job.config.per_device_batch_size % microbatches:
+            sys.exit("The plan fits, but MaxText does not under any of these flags.")
+        print(f"With {microbatches} microbatches:")
 
 
 def losses(free, plan):
@@ -134,7 +155,7 @@ def losses(free, plan):
 
 def print_row(name, plan):
     figures = plan and f"{plan.step_seconds * 1e3:9.1f} ms {plan.peak_bytes / 2**30:6.1f} GiB"
-    print(f"  {name:36}{figures or '   does not fit'}", flush=True)
+    print(f"  {name:42}{figures or '   does not fit'}", flush=True)
 
 
 def xla_words(options):
