@@ -8,7 +8,6 @@ It needs no accelerator. docs/maxtext.md says how to install MaxText, and how to
 import argparse
 import logging
 import math
-import re
 import shlex
 import sys
 
@@ -56,12 +55,6 @@ def mesh_flags(plan, machine):
     return flags
 
 
-def count_in_notes(plan, unit):
-    """How many "chunks" the plan's logits have, or how many "microbatches" its batch has."""
-    found = re.search(rf"(\d+) {unit}", " ".join(plan.stages[0].notes))
-    return int(found[1]) if found else 1
-
-
 def batch_flags(config, microbatches):
     """The flags that split MaxText's batch into `microbatches`, and keep its size."""
     if microbatches == 1:
@@ -91,7 +84,7 @@ def as_written(flags, machine, target):
             plan = step.plan(*job.shapes)
         except jaxshard.MemoryBudgetError:
             return None
-    return plan if count_in_notes(plan, "chunks") == 1 else None
+    return plan if plan.logit_chunks == 1 else None
 
 
 def fitting(free, model):
@@ -99,7 +92,7 @@ def fitting(free, model):
 
     The logits are tiled only if the step does not fit otherwise.
     """
-    tiled = {"num_vocab_tiling": max(count_in_notes(free, "chunks"), LEAST_TILES)}
+    tiled = {"num_vocab_tiling": max(free.logit_chunks, LEAST_TILES)}
     for name, remat in remat_choices():
         flags = remat
         if not (plan := model(flags)):
@@ -122,7 +115,7 @@ def advise(given, hardware, memory_budget=None):
     print(f"jaxshard's plan for {hardware.name}: {free.strategy}. All figures are modelled.")
     print_row("the plan", free)
 
-    microbatches = count_in_notes(free, "microbatches")
+    microbatches = free.microbatches
     while True:
         fixed = mesh_flags(free, machine) | batch_flags(job.config, microbatches)
 
