@@ -155,3 +155,14 @@ def test_the_stages_of_a_gpu_pipeline_queue_their_collectives():
     plain = step.with_options(compiler_options={f"xla_gpu_experimental_{limit}": 0})
     assert any(limit in name for name in step.plan(*args).compiler_options)
     assert not plain.plan(*args).compiler_options
+
+
+def test_a_scalar_that_every_layer_reads_is_made_before_the_first():
+    def loss(layers, x):
+        scale = jnp.sqrt(jnp.prod(np.array([2.0, 3.0], np.float32)))
+        for w in layers:
+            x = jnp.tanh(x @ w) / scale
+        return jnp.mean(x**2)
+
+    args = [normal(8, 8, seed=i) for i in range(4)], normal(8, 8)
+    assert_close(jaxshard.autoshard(jax.grad(loss), **TWO)(*args), jax.grad(loss)(*args))

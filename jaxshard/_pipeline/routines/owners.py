@@ -16,6 +16,7 @@ work* is repeated in each layer that needs it.
 """
 
 import itertools
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -63,6 +64,7 @@ def slice_layers(step: Step) -> tuple[Step, list[Slice]]:
     owners = _forward_owners(step, forward)
     near = _near(step, forward, owners)
     owners |= _backward_owners(step, backward, owners, near)
+    owners |= _before_their_readers(forward, owners)
     step, owners = with_sums_deferred(step, owners)
     makers, last = producers(step.body), len(step.layers.names) - 1
     for var in *step.sinks, *step.totals:
@@ -200,6 +202,19 @@ def _backward_owners(
         for var in variables(equation.invars):
             read_by[var] = max(read_by.get(var, 0), owners[equation])
     return owners
+
+
+def _before_their_readers(forward: Sequence[JaxprEqn], owners: Owners) -> Owners:
+    """Moves each equation of the forward pass to the first layer that reads its result, if its
+    owner is later. That happens when several layers use one scalar, such as a weight's norm."""
+    first_reader, moved = defaultdict[Var, int](lambda: sys.maxsize), Owners()
+    for equation in reversed(forward):
+        layer = min((first_reader[var] for var in equation.outvars), default=sys.maxsize)
+        if equation in owners:
+            layer = moved[equation] = min(layer, owners[equation])
+        for var in variables(equation.invars):
+            first_reader[var] = min(first_reader[var], layer)
+    return moved
 
 
 def _common(choices: Iterable[frozenset[int]]) -> frozenset[int]:
