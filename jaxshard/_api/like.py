@@ -47,7 +47,10 @@ def frame_like(plan: Plan, program: Program, leaves: Sequence[Any]) -> Frame:
         if position not in program.carried
         if len(layouts := {a.layout for a in takers(leaf, stage.arguments, stage.results)}) == 1
     )
-    taken = (Fixed(program.arguments[i].path, array.layout) for i, array in arguments.items())
+    taken = (
+        Fixed(program.arguments[i].path, array.layout, is_padded=array.is_padded)
+        for i, array in arguments.items()
+    )
     return Frame(stage._mesh, tuple(taken), tuple(results))
 
 

@@ -22,6 +22,8 @@ class Fixed(NamedTuple):
     """The array's name in the whole job, which is the same in every function that has it."""
     is_moved: bool = False
     """Whether the array is kept in another sharding, and moved to `layout` for many calls."""
+    is_padded: bool = False
+    """Whether `layout` holds even though it does not divide the array."""
 
 
 class Frame(NamedTuple):
@@ -46,13 +48,14 @@ class Frame(NamedTuple):
         return reconciled(replace(program, arguments=arguments, results=results)), target
 
     def _pinned(self, leaves: Sequence[Leaf], fixed: Sequence[Fixed]) -> tuple[Leaf, ...]:
-        layouts = {(each.path, len(each.layout)): each.layout for each in fixed}
+        by_path = {(each.path, len(each.layout)): each for each in fixed}
 
         def pinned(leaf: Leaf) -> Leaf:
-            layout = layouts.get((leaf.path, len(leaf.shape)))
-            if layout is None or leaf.pin is not None:
+            own = by_path.get((leaf.path, len(leaf.shape)))
+            if own is None or leaf.pin is not None:
                 return leaf
-            return replace(leaf, pin=tuple(map(self._dividing, layout, leaf.shape)))
+            even = tuple(map(self._dividing, own.layout, leaf.shape))
+            return replace(leaf, pin=own.layout if own.is_padded else even)
 
         return tuple(map(pinned, leaves))
 

@@ -82,13 +82,16 @@ def test_code_with_no_loop_only_queues_its_collectives():
     assert unrolled.plan(*args).compiler_options.keys() == {QUEUE}
 
 
-def test_layers_that_loop_inside_another_loop_get_no_options():
+def test_layers_that_loop_inside_another_loop_get_no_options(monkeypatch):
     def accumulated(stack, x):
         def trip(total, rows):
             return total + jax.grad(loss)(stack, rows), None
 
         return lax.scan(trip, jnp.zeros_like(stack), x.reshape(-1, 2, 4096).swapaxes(0, 1))[0]
 
+    unrolled = fsdp(accumulated).plan(*ARGS)
+    assert unrolled._rewrites.unrolls_layers and QUEUE in unrolled.compiler_options
+    monkeypatch.setattr("jaxshard._search.program_proposers.WORTH_UNROLLING", np.inf)
     assert fsdp(accumulated).plan(*ARGS).compiler_options == {}
 
 

@@ -35,6 +35,8 @@ SEEDS = {
     "offloaded_state": (0, 1, 4, 10),
     "experts": range(8),
     "microbatches": range(6),
+    "unrolled_layers": range(3),
+    "wide_products": range(3),
     "recomputation": (0, 8, 40),
     "checkpoints": (0, 1, 2, 3),
     "stacked_chains": (0, 1, 2, 3),
