@@ -46,11 +46,13 @@ def plan():
 
 def test_pipelining_hides_the_gathers_of_a_scan_and_costs_memory():
     plan = fsdp(recompute="none").plan(*ARGS)
-    without = fsdp(recompute="none", compiler_options={UNROLLS: False}).plan(*ARGS)
+    # With more memory, the other plan would keep the gathered weights for its backward pass.
+    options = {"compiler_options": {UNROLLS: False}, "memory_budget": plan.peak_bytes}
+    without = fsdp(recompute="none", **options).plan(*ARGS)
     assert plan.compiler_options[UNROLLS] and without.compiler_options == {}
     assert plan.communication_seconds < 0.25 * without.communication_seconds
     assert plan.step_seconds < without.step_seconds
-    assert plan.peak_bytes > without.peak_bytes
+    assert plan.peak_bytes > 1.05 * without.peak_bytes
 
 
 def test_a_flag_that_turns_an_option_off_wins(monkeypatch):

@@ -54,7 +54,7 @@ def serve(layers, x):
 def test_a_job_is_no_slower_than_either_function_following_the_other():
     layers = shaped(4, 1024, 4096), shaped(4, 4096, 1024)
     args, runs = [(layers, shaped(2**16, 1024)), (layers, shaped(8, 1024))], [1, 100]
-    fresh = autoshard(serve, hardware="h100:1x4").with_options
+    fresh = autoshard(serve, hardware="tpu-v5e:2x2").with_options
     job = plan_together([(fresh(), own) for own in args], runs)
     totals = [
         sum(n * fresh(like=leader).plan(*own).step_seconds for n, own in zip(runs, args))
