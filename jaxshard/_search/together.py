@@ -13,6 +13,7 @@ The answer is a `Frame` for each function. Within its frame, each is then search
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -90,7 +91,12 @@ class _Joint:
     ) -> None:
         self._members, self.choices, job = members, choices, members[0].job
         self._models = [member.programs.model(own) for member, own in zip(members, choices)]
-        self._leaves = dict(pair for member in members[::-1] for pair in [*member.leaves()][::-1])
+        self._uses = defaultdict[int, list[tuple[Member, Leaf]]](list)
+        for member in members:
+            for array, leaf in member.leaves():
+                self._uses[array].append((member, leaf))
+        self._leaves = {array: uses[0][1] for array, uses in self._uses.items()}
+        self._names = _names_of(members)
         self._state = set().union(*map(_state_of, members, self._models))
         parts = [self._part(*pair, may_move) for pair in zip(members, self._models)]
         graph, spans = join_graphs(parts, list(map(self._array, range(len(self._leaves)))))
@@ -134,7 +140,7 @@ class _Joint:
         """An array may be moved for a function that only reads it, and that runs several times for
         each run of some other function."""
         rarer = max((other.runs for other in self._members if other.runs < member.runs), default=0)
-        theirs = {array for x in self._members if x is not member for array, _ in x.leaves()}
+        theirs = self._arrays_of_others(member)
         movable = [
             position
             for position, (array, leaf) in enumerate(zip(member.inputs, member.program.arguments))
@@ -144,7 +150,7 @@ class _Joint:
         return Subprogram(model.graph, member.runs, member.inputs, member.outputs, movable, rarer)
 
     def _array(self, array: int) -> SharedArray:
-        uses = [(m, leaf) for m in self._members for own, leaf in m.leaves() if own == array]
+        uses = self._uses[array]
         pin = next((leaf.pin for _, leaf in uses if leaf.pin is not None), None)
         # A function that updates an array, and is not given it to overwrite, holds two of it.
         is_copied = any(
@@ -158,12 +164,13 @@ class _Joint:
     def _frame(self, number: int) -> Frame:
         member, decisions = self._members[number], self._decisions
         origins, program = decisions.model.grouping.origins, member.program
-        theirs = {array for x in self._members if x is not member for array, _ in x.leaves()}
-        relied_on = theirs | (self._state if len(self._members) > 1 else set())
+        relied_on = self._arrays_of_others(member) | (
+            self._state if len(self._members) > 1 else set()
+        )
 
         def fixed(leaf: Leaf, array: int, value: int) -> Fixed:
             layout, home = (decisions.spec(origins[v])[: len(leaf.shape)] for v in (value, array))
-            return Fixed(leaf.path, layout, self._name(array), is_moved=layout != home)
+            return Fixed(leaf.path, layout, self._names[array], is_moved=layout != home)
 
         values = (x.value + self._offsets[number] for x in self._models[number].graph.arguments)
         taken = [x for x in zip(program.arguments, member.inputs, values) if x[1] in relied_on]
@@ -181,17 +188,8 @@ class _Joint:
             self._move_seconds({value for _, array, value in taken if array in moved}),
         )
 
-    def _name(self, array: int) -> str:
-        """Names an array by the first call that takes it, and by its path there. If no call takes
-        the array, the call that returns it counts."""
-        taken = [zip(member.inputs, member.program.arguments) for member in self._members]
-        returned = [zip(member.outputs, member.program.results) for member in self._members]
-        return next(
-            f"calls[{number}]: {leaf.path}"
-            for number, pairs in (*enumerate(taken), *enumerate(returned))
-            for own, leaf in pairs
-            if own == array
-        )
+    def _arrays_of_others(self, member: Member) -> set[int]:
+        return {array for x in self._members if x is not member for array, _ in x.leaves()}
 
     def _move_seconds(self, arguments: set[int]) -> float:
         """The time of the moves that lead to these values, each a function's argument."""
@@ -203,6 +201,18 @@ class _Joint:
             for edge, (reshard, _) in zip(decisions.model.grouping.edges, decisions.model.reshards)
             if edge.value in copies or any(user in moves for user, _ in edge.uses)
         )
+
+
+def _names_of(members: Sequence[Member]) -> dict[int, str]:
+    """Names each array by the first call that takes it, and by its path there. If no call takes an
+    array, the call that returns it counts."""
+    taken = [zip(member.inputs, member.program.arguments) for member in members]
+    returned = [zip(member.outputs, member.program.results) for member in members]
+    names: dict[int, str] = {}
+    for number, pairs in *enumerate(taken), *enumerate(returned):
+        for array, leaf in pairs:
+            names.setdefault(array, f"calls[{number}]: {leaf.path}")
+    return names
 
 
 def _state_of(member: Member, model: Model) -> set[int]:

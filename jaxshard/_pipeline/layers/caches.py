@@ -17,7 +17,15 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 from jaxshard._jaxpr.blocks import Block, Loop, Names, Rewriter, read_block, rewrite
 from jaxshard._jaxpr.compat import scan_parts
 from jaxshard._jaxpr.dimensions import sliced_type
-from jaxshard._jaxpr.equations import Atom, Builder, free_variables, producers, rank, shape
+from jaxshard._jaxpr.equations import (
+    Atom,
+    Builder,
+    add_leading_axis,
+    free_variables,
+    producers,
+    rank,
+    shape,
+)
 from jaxshard._jaxpr.indexing import columns_of, is_indexing
 from jaxshard._jaxpr.traversal import without_dead_code
 
@@ -115,7 +123,7 @@ def _stacked(
     for carry in [list(loop.carries)[number] for number in caches]:
         row = Var(carry.aval.update(shape=shape(carry)[1:]))
         loop.stacks[row] = loop.carries.pop(carry)
-        inner.names[carry] = inner.apply(scan, lambda x: x[None], row)
+        inner.names[carry] = inner.apply(scan, add_leading_axis, row)
 
     def on_row_zero(inner: Rewriter, equation: JaxprEqn) -> Names | None:
         if (access := accesses.get(equation)) is None:

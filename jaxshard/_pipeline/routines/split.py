@@ -234,7 +234,7 @@ def with_output_in_chunks(layered: LayeredStep, count: int) -> LayeredStep | Non
 
 def split_step(layered: LayeredStep, program: Program, rewrites: Rewrites) -> SplitStep:
     """Splits a step into small programs that each belong to one layer. `layered` comes from
-    `read_step(program, rewrites.microbatches)`."""
+    `by_layer`, for the microbatches and the chunks in `rewrites`."""
     (step, arguments, results, joined), slices = layered
     routines, names = Routines(), step.layers.names
     donated = {v for leaf, p in zip(program.arguments, arguments) if leaf.donated for v in p.vars}
